@@ -1,0 +1,78 @@
+"""Checkpoints of the real shapes with random weights, and the standard workload for them."""
+
+import json
+import math
+import shutil
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from safetensors.torch import save_file
+
+from pi0_model.checkpoint.layout import StoredTensor
+
+DATA = Path(__file__).parents[1] / "tests" / "data"
+# 20 tokens in the stand-in tokenizer, with BOS and π0's newline.
+PROMPT = "pick up the small red cube from the left drawer and place it next to the wooden bowl"
+
+
+def stored_tensors(kind: str, device: str = "cpu") -> list[StoredTensor]:
+    """Every tensor that LeRobot saves with dtype bfloat16, drawn when it is read."""
+    listing = json.loads((DATA / "full_size" / f"lerobot_{kind}.json").read_text())["tensors"]
+    return [
+        StoredTensor(
+            name,
+            tuple(entry["shape"]),
+            partial(_draw, name, entry["shape"], entry["dtype_if_bfloat16_config"], device),
+        )
+        for name, entry in listing.items()
+    ]
+
+
+def _draw(name: str, shape: list[int], dtype: str, device: str) -> torch.Tensor:
+    """Scaled so that each layer keeps its input's size, and every input moves the actions."""
+    values = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+    if device == "meta":
+        return values
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    mean = 1.0 if "vision_tower" in name and "norm" in name and name.endswith("weight") else 0.0
+    deviation = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.05
+    return values.normal_(mean, deviation, generator=generator)
+
+
+def write_checkpoint(kind: str, folder: Path, device: str = "cpu") -> Path:
+    """The reference checkpoint's side files, around full-size weights and a padded tokenizer.
+
+    π0 has three cameras. π0.5 has two, and an empty one.
+    """
+    weights = folder / "model.safetensors"
+    if not weights.exists():
+        skip = shutil.ignore_patterns(weights.name)
+        source = DATA / f"lerobot_{kind}" / "checkpoint"
+        shutil.copytree(source, folder, ignore=skip, dirs_exist_ok=True)
+        tensors = {tensor.name: tensor.read().cpu() for tensor in stored_tensors(kind, device)}
+        _write_tokenizer(folder / "tokenizer", max(len(tensor) for tensor in tensors.values()))
+        save_file(tensors, weights.with_suffix(".partial"))
+        weights.with_suffix(".partial").rename(weights)
+    return folder
+
+
+def _write_tokenizer(folder: Path, vocabulary: int) -> None:
+    source = DATA / "tokenizer" / "hf"
+    tokenizer = json.loads((source / "tokenizer.json").read_bytes())
+    pieces = tokenizer["model"]["vocab"]
+    pieces |= {f"<filler{i}>": i for i in range(len(pieces), vocabulary)}
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    shutil.copy(source / "tokenizer_config.json", folder)
+
+
+def observation(kind: str) -> tuple[dict[str, NDArray[np.uint8]], NDArray[np.float32]]:
+    """224 px frames by camera, and a state, for `write_checkpoint`'s robot."""
+    case = json.loads((DATA / f"lerobot_{kind}" / "cases.json").read_bytes())["cases"][0]
+    images = {k: np.array(Image.open(DATA / "frames" / file)) for k, file in case["images"].items()}
+    return images, np.array(case["state"]["observation.state"], np.float32)

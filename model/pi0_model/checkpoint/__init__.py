@@ -1,0 +1,1 @@
+"""Checkpoint readers. Each gives weights in one layout and a recipe; see `load.py`."""

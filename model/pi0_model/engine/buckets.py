@@ -1,0 +1,46 @@
+"""The static shapes that the engine runs. A request is padded to the nearest one."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pi0_model.recipe import Recipe
+from pi0_model.transforms import ModelInput
+
+_TEXT_LENGTHS = (16, 32, 48, 64, 80, 96, 128, 160, 256, 384, 512, 768, 1024, 1536)
+
+
+class Bucket(NamedTuple):
+    batch: int
+    cameras: int
+    text: int
+
+
+@dataclass(frozen=True)
+class Buckets:
+    batches: tuple[int, ...]
+    cameras: tuple[int, ...]
+    texts: tuple[int, ...]
+
+    @classmethod
+    def covering(cls, recipe: Recipe, max_batch: int) -> "Buckets":
+        longest = -(-recipe.max_prompt_tokens // 8) * 8  # aligned rows keep products fast
+        required = sum(camera.use == "required" for camera in recipe.cameras)
+        return cls(
+            batches=(*(2**i for i in range((max_batch - 1).bit_length())), max_batch),
+            cameras=tuple(range(max(required, 1), len(recipe.model_cameras) + 1)),
+            texts=(*(length for length in _TEXT_LENGTHS if length < longest), longest),
+        )
+
+    def largest_first(self) -> list[Bucket]:
+        shapes = itertools.product(self.batches, self.cameras, self.texts)
+        return [Bucket(*shape) for shape in shapes][::-1]
+
+    def fit(self, items: Sequence[ModelInput]) -> Bucket:
+        text = max(len(item.tokens) for item in items)
+        return Bucket(
+            batch=min(size for size in self.batches if size >= len(items)),
+            cameras=max(len(item.images) for item in items),
+            text=min(length for length in self.texts if length >= text),
+        )

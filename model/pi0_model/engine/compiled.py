@@ -1,0 +1,46 @@
+"""torch.compile, applied from outside to one operation or block at a time.
+
+Widths are static and row counts dynamic, so a few compilations serve every layer and bucket.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from pi0_model.network.ops import PLAIN, Ops
+
+
+def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    def with_static_widths(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor) and argument.is_floating_point():
+                torch._dynamo.mark_static(argument, argument.ndim - 1)
+        return function(*arguments)
+
+    # Inductor's own CUDA graphs stay off: they assert when they are not on the main thread.
+    compiled = torch.compile(with_static_widths, fullgraph=True, dynamic=True)
+    # Dynamo would compile once more for a view, and guard on what it is a view of.
+    return lambda *arguments: compiled(
+        *(a.detach() if type(a) is torch.Tensor else a for a in arguments)
+    )
+
+
+def compile_ops() -> Ops:
+    """Plain attention is one fused library call already."""
+    return Ops(
+        project_qkv=compile_function(PLAIN.project_qkv),
+        gated_mlp=compile_function(PLAIN.gated_mlp),
+        close_branch=compile_function(PLAIN.close_branch),
+    )
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The settings for warm-up. All compiled functions share one code object, and so one limit."""
+    with (
+        torch._dynamo.config.patch(recompile_limit=256, specialize_int=True, specialize_float=True),
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        yield

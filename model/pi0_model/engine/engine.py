@@ -1,0 +1,107 @@
+"""The engine: a batch of inputs in, normalised action chunks out."""
+
+import itertools
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from pi0_model.engine.buckets import Bucket, Buckets
+from pi0_model.engine.cuda_graphs import EventClock, Stage, capture
+from pi0_model.engine.workspace import Workspace
+from pi0_model.network.ops import PLAIN, Ops
+from pi0_model.network.siglip import RunVisionBlock, VisionBlock
+from pi0_model.normalization import Floats
+from pi0_model.transforms import ModelInput
+
+
+class StageTimes(NamedTuple):
+    vision_ms: float
+    prefix_ms: float
+    denoise_ms: float
+
+
+class Result(NamedTuple):
+    actions: Floats  # [len(items), horizon, action width]
+    times: StageTimes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How each stage is computed."""
+
+    name: str
+    vision_block: RunVisionBlock = VisionBlock.forward
+    ops: Ops = PLAIN
+    # By stage and batch size, where tuning found something faster than `ops`.
+    tuned: Mapping[tuple[str, int], Ops] = field(default_factory=dict)
+    compiled: bool = False
+    graphs: bool = False
+
+
+class _WallClock:
+    def __init__(self, marks: int) -> None:
+        self._times = [0.0] * marks
+
+    def mark(self, index: int) -> None:
+        self._times[index] = time.perf_counter()
+
+    def intervals_ms(self) -> list[float]:
+        return [1e3 * (end - start) for start, end in itertools.pairwise(self._times)]
+
+
+class Engine:
+    """One thread must own it, from warm-up on. `startup.start_engine` builds one."""
+
+    def __init__(self, workspace: Workspace, buckets: Buckets, plan: Plan) -> None:
+        self.buckets = buckets
+        self.plan = plan
+        self._workspace = workspace
+        on_gpu = workspace.sampler.device.type == "cuda"
+        self._clock = EventClock(4) if on_gpu else _WallClock(4)
+        self._pool = torch.cuda.graph_pool_handle() if plan.graphs else None
+        self._stages: dict[Hashable, Stage] = {}
+        self._compiler_stance: Callable[[], object] = nullcontext
+
+    def finish_warm_up(self) -> None:
+        """From here on, a shape that needs compiling is an error rather than a stall."""
+        if self.plan.compiled and not self.plan.graphs:
+            self._compiler_stance = partial(torch.compiler.set_stance, "fail_on_recompile")
+
+    @torch.no_grad()
+    def run(self, items: Sequence[ModelInput]) -> Result:
+        bucket = self.buckets.fit(items)
+        vision, prefix, denoise = self._stages_for(bucket)
+        with self._compiler_stance():  # type: ignore[attr-defined]
+            self._workspace.load_images(items, bucket)
+            self._clock.mark(0)
+            vision()
+            self._workspace.load_rest(items)  # while a GPU is busy with the images
+            self._clock.mark(1)
+            prefix()
+            self._clock.mark(2)
+            denoise()
+            self._clock.mark(3)
+        actions = self._workspace.actions(len(items))
+        return Result(actions, StageTimes(*self._clock.intervals_ms()))
+
+    def _stages_for(self, bucket: Bucket) -> tuple[Stage, Stage, Stage]:
+        plan, space, (batch, cameras, _) = self.plan, self._workspace, bucket
+        return (
+            self._stage(space.vision, batch * cameras, using=plan.vision_block),
+            self._stage(space.prefix, bucket, using=plan.tuned.get(("prefix", batch), plan.ops)),
+            self._stage(
+                space.denoise, batch, cameras, using=plan.tuned.get(("denoise", batch), plan.ops)
+            ),
+        )
+
+    def _stage(self, method: Callable[..., None], *shape: Hashable, using: object) -> Stage:
+        key = (method.__name__, shape)
+        if key not in self._stages:
+            stage = partial(method, *shape, using)
+            self._stages[key] = capture(stage, self._pool) if self.plan.graphs else stage
+        return self._stages[key]

@@ -1,0 +1,146 @@
+"""Building the fastest engine that agrees with the plain path on this device."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pi0_model.engine import compiled
+from pi0_model.engine.buckets import Bucket, Buckets
+from pi0_model.engine.engine import Engine, Plan
+from pi0_model.engine.prepack import can_prepack, prepack, unpack
+from pi0_model.engine.probes import probe_for, relative_error
+from pi0_model.engine.workspace import Workspace
+from pi0_model.errors import SetupError
+from pi0_model.network.model import Pi0
+from pi0_model.network.siglip import VisionBlock
+from pi0_model.recipe import Recipe
+from pi0_model.sampling import Sampler
+
+log = logging.getLogger(__name__)
+
+# Relative L2 of the normalised actions.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+
+def start_engine(
+    model: Pi0, recipe: Recipe, *, compile: bool | None = None, max_batch: int | None = None
+) -> Engine:
+    """Warm and checked. With `compile` unset, a path that fails gives way to a slower one."""
+    startup = Startup(model, recipe, max_batch)
+    *preferred, last = startup.plans(compile)
+    for make_plan in preferred:
+        try:
+            return startup.verified(make_plan)
+        except Exception as error:  # no C compiler, too little memory, a wrong kernel, ...
+            log.error("falling back to a slower path: %s", _summary(error))
+    try:
+        return startup.verified(last)
+    except Exception as error:
+        hint = "; --no-compile serves without compiling" if compile else ""
+        raise SetupError(f"the engine cannot start: {_summary(error)}{hint}") from error
+
+
+class Startup:
+    def __init__(self, model: Pi0, recipe: Recipe, max_batch: int | None = None) -> None:
+        self._model, self._recipe = model, recipe
+        self.sampler = sampler = Sampler(model, recipe)
+        self._on_gpu = sampler.device.type == "cuda"
+        if self._on_gpu:
+            torch.cuda.set_device(sampler.device)
+        self._tolerance = TOLERANCE[sampler.dtype]
+        # One observation already fills a CPU, so a batch there only makes every robot wait.
+        self.buckets = Buckets.covering(recipe, max_batch or (8 if self._on_gpu else 1))
+        self._every = self.buckets.largest_first()
+        self.workspace = Workspace(sampler, self._every[0], recipe.image_size)
+
+        # Each graph is checked. A CPU runs the same code for every shape, and at seconds a chunk.
+        checked = self._every if self._on_gpu else [self._every[-1]._replace(batch=1)]
+        log.info("running the plain path, for comparison")
+        self._probes = {b[1:]: probe_for(recipe, model.sizes, b) for b in self._every if b.batch == 1}
+        self._expected = {b[1:]: sampler.sample(self._probes[b[1:]]) for b in checked if b.batch == 1}
+        if not all(np.isfinite(actions).all() for actions in self._expected.values()):
+            raise SetupError("the weights give actions that are not finite")
+
+    def plans(self, compile: bool | None) -> list[Callable[[], Plan]]:
+        """What to try, fastest first."""
+        eager = [self.eager]
+        if can_prepack(self.sampler.device, self.sampler.dtype):
+            eager.insert(0, self.prepacked)
+        if compile is False or (compile is None and not self._on_gpu):
+            return list(eager)
+        fast = [self.compiled]
+        if self._on_gpu:
+            fast = [self.with_graphs]
+            if self.sampler.dtype == torch.bfloat16:
+                fast.insert(0, self.with_kernels)
+        return [*fast] if compile else [*fast, *eager]
+
+    def eager(self) -> Plan:
+        unpack(self._model)
+        return Plan("eager")
+
+    def prepacked(self) -> Plan:
+        prepack(self._model)
+        return Plan("eager, prepacked weights")
+
+    def compiled(self) -> Plan:
+        vision_block = compiled.compile_function(VisionBlock.forward)
+        return Plan("compiled", vision_block, compiled.compile_ops(), compiled=True)
+
+    def with_graphs(self) -> Plan:
+        return replace(self.compiled(), name="compiled, CUDA graphs", graphs=True)
+
+    def with_kernels(self) -> Plan:
+        from pi0_model.engine.tuning import tune  # Triton comes only with a CUDA build of torch
+        from pi0_model.kernels.tiles import supports
+
+        plan, sizes = self.with_graphs(), self._model.sizes
+        if not (supports(sizes.language) and supports(sizes.expert)):
+            return plan
+        log.info("compiling, and tuning kernels")
+        usual = sum(camera.use != "empty" for camera in self._recipe.model_cameras)
+        text = self.buckets.texts[len(self.buckets.texts) // 2]
+        tuned = {}
+        for batch in self.buckets.batches:
+            bucket = Bucket(batch, max(usual, 1), text)
+            tuned |= tune(self.workspace, plan.ops, bucket, self._probes[bucket[1:]], self._tolerance)
+        return replace(plan, name=f"{plan.name}, tuned kernels", tuned=tuned)
+
+    @torch.no_grad()
+    def verified(self, make_plan: Callable[[], Plan]) -> Engine:
+        with compiled.compiling():
+            engine = Engine(self.workspace, self.buckets, make_plan())
+            worst = max(self._errors(engine))
+        if worst > self._tolerance:
+            raise SetupError(
+                f"the path '{engine.plan.name}' differs from the plain one by {worst:.1e}, "
+                f"where {self._tolerance:.0e} is allowed"
+            )
+        log.info("engine: %s; within %.1e of the plain path", engine.plan.name, worst)
+        engine.finish_warm_up()
+        return engine
+
+    def _errors(self, engine: Engine) -> Iterator[float]:
+        """Run every bucket that needs warming or checking."""
+        buckets = [b for b in self._every if engine.plan.compiled or b[1:] in self._expected]
+        last_report = 0.0
+        for done, bucket in enumerate(buckets):
+            if time.monotonic() - last_report > 5:
+                last_report = time.monotonic()
+                log.info("warming up (%s): shape %d of %d", engine.plan.name, done + 1, len(buckets))
+            # Other shapes' probes as batch-mates, so that a mix-up between rows shows.
+            shapes = [s for s in self._expected if s[0] <= bucket.cameras and s[1] <= bucket.text]
+            shapes = [bucket[1:], *(shapes[-i % len(shapes)] for i in range(1, bucket.batch))]
+            probes = [self._probes[shape] for shape in shapes]
+            for shape, actions in zip(shapes, engine.run(probes).actions, strict=True):
+                if shape in self._expected:
+                    yield relative_error(actions, self._expected[shape])
+
+
+def _summary(error: Exception) -> str:
+    text = " ".join(str(error).split())[:600]
+    return text if isinstance(error, SetupError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,107 @@
+"""The kernels behind the signatures of `network.ops`, given a tile."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from pi0_model.kernels import programs
+
+OVERLAP = 5
+NORM_WARPS = 4
+MERGE = (2, 2)
+PARTIALS = torch.float32
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # of the output; attention always takes a whole head
+    step: int  # along the sum: input columns, or cache slots
+    stages: int
+    warps: int = 4
+    splits: int = 1  # programs that share one sum
+
+
+def project_qkv(tile: Tile, normed: Tensor, weight: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
+    (rows, width), (_, batch, _, head_dim) = normed.shape, cache.shape
+    heads = len(weight) // head_dim - 2
+    queries = normed.new_empty(rows, heads * head_dim)
+    columns = min(tile.columns, head_dim)
+    programs.project_qkv[cdiv(rows, tile.rows), len(weight) // columns](
+        normed, weight, rope, cache, queries, rows, rows // batch, *cache.stride()[:2],
+        width, heads, head_dim, tile.rows, columns, math.gcd(tile.step, width),
+        **_options(normed, tile.warps, tile.stages),
+    )  # fmt: skip
+    return queries
+
+
+def attend(tile: Tile, queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    _, batch, slots, head_dim = cache.shape
+    tokens, heads = len(queries) // batch, queries.shape[1] // head_dim
+    share = cdiv(slots, tile.splits * tile.step) * tile.step
+    splits, rows = cdiv(slots, share), batch * tokens * heads
+    attended = torch.empty_like(queries)
+    partials, log_sums = attended, None
+    if splits > 1:
+        partials = queries.new_empty(rows, splits, head_dim)
+        log_sums = queries.new_empty(rows, splits, dtype=torch.float32)
+    programs.attend[cdiv(tokens * heads, tile.rows), splits, batch](
+        queries, cache, first, end, partials, log_sums, tokens, slots, share, *cache.stride()[:2],
+        heads, head_dim, tile.rows, tile.step, **_options(queries, tile.warps, tile.stages),
+    )  # fmt: skip
+    if splits > 1:
+        programs.merge_attention[(rows,)](
+            partials, log_sums, attended, splits, head_dim, next_power_of_2(tile.splits),
+            **_options(queries, warps=MERGE[1]),
+        )  # fmt: skip
+    return attended
+
+
+def gated_mlp(tile: Tile, normed: Tensor, weight: Tensor) -> Tensor:
+    (rows, width), mlp_width = normed.shape, len(weight) // 2
+    hidden = normed.new_empty(rows, mlp_width)
+    columns = math.gcd(tile.columns, len(weight))
+    programs.gated_mlp[cdiv(rows, tile.rows), len(weight) // columns](
+        normed, weight, hidden, rows, width, mlp_width,
+        tile.rows, columns, math.gcd(tile.step, width), **_options(normed, tile.warps, tile.stages),
+    )  # fmt: skip
+    return hidden
+
+
+def close_branch(
+    tile: Tile,
+    branch: Tensor,
+    weight: Tensor,
+    residual: Tensor,
+    gate: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    rows, (width, branch_width) = len(branch), weight.shape
+    splits = math.gcd(tile.splits, branch_width // 16)  # a tensor core sums at least 16
+    columns = math.gcd(tile.columns, width)
+    partials = residual.new_empty(rows, splits, width, dtype=PARTIALS)
+    programs.split_product[cdiv(rows, tile.rows), width // columns, splits](
+        branch, weight, partials, rows, branch_width, width, splits,
+        tile.rows, columns, math.gcd(tile.step, branch_width // splits),
+        **_options(branch, tile.warps, tile.stages),
+    )  # fmt: skip
+    new_residual, normed = torch.empty_like(residual), branch.new_empty(rows, width)
+    programs.add_and_norm[(rows,)](
+        partials, residual, gate, scale, shift, new_residual, normed, width, splits,
+        **_options(branch, warps=NORM_WARPS),
+    )  # fmt: skip
+    return new_residual, normed
+
+
+@functools.cache
+def can_overlap(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def _options(like: Tensor, warps: int, stages: int = 1) -> dict[str, Any]:
+    overlap = OVERLAP if can_overlap(like.device) else 0
+    return {"OVERLAP": overlap, "launch_pdl": bool(overlap), "num_warps": warps, "num_stages": stages}

@@ -1,0 +1,209 @@
+"""The Triton programs.
+
+At 50 rows a product is bound by reading its weights, and by the gaps between kernels. With
+OVERLAP (Hopper's programmatic dependent launch), a kernel starts while the one before it runs,
+pulls its weights into L2, and only then waits. Before that wait it must touch nothing but weights.
+
+There are no atomics: the same input gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from pi0_model.network import ops
+
+_NORM_EPS = tl.constexpr(ops.NORM_EPS)
+_MASKED = tl.constexpr(-1e30)  # finite, so that a share with no visible slot gives no NaN
+
+
+@triton.jit
+def _await_inputs(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        if OVERLAP & 2:
+            gdc_launch_dependents()
+        gdc_wait()
+        if not OVERLAP & 2:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def _prefetch(rows, LENGTH: tl.constexpr, OVERLAP: tl.constexpr):
+    """Start pulling LENGTH two-byte values from each of `rows` into L2."""
+    if OVERLAP & 4:
+        lines = tl.minimum(tl.arange(0, triton.next_power_of_2((LENGTH + 63) // 64)) * 64, LENGTH - 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [rows[:, None] + lines[None, :]],
+            dtype=tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+    if OVERLAP & 8:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }", "=r,l,r,r", [rows, tl.full(rows.shape, LENGTH * 2, tl.int32), tl.full(rows.shape, rows.shape[0], tl.int32)],
+            dtype=tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def _product(
+    x_rows, live, weight_rows, LENGTH: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """Dot products, LENGTH long, of each live row of x with each row of the weight."""
+    if tl.program_id(0) == 0:
+        _prefetch(weight_rows, LENGTH, OVERLAP)
+    _await_inputs(OVERLAP)
+    total = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
+    k = tl.arange(0, STEP)
+    for start in range(0, LENGTH, STEP):
+        x = tl.load(x_rows[:, None] + start + k[None, :], live[:, None], 0.0)
+        weight = tl.load(weight_rows[None, :] + start + k[:, None])
+        total = tl.dot(x, weight, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _paired_product(
+    x_rows, live, weight, first_row, APART: tl.constexpr, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Two tiles of output columns, APART from each other, from one pass over x."""
+    j = tl.arange(0, COLUMNS)
+    weight_rows = weight + (first_row + j // 2 + j % 2 * APART) * WIDTH
+    total = _product(x_rows, live, weight_rows, WIDTH, STEP, OVERLAP)
+    return tl.split(tl.reshape(total, (x_rows.shape[0], COLUMNS // 2, 2)))
+
+
+@triton.jit(do_not_specialize=["rows", "tokens"])
+def project_qkv(
+    normed, weight, rope, cache, queries, rows, tokens, value_stride, batch_stride,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    HALF: tl.constexpr = HEAD_DIM // 2
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = row < rows
+    head = tl.program_id(1) // (HEAD_DIM // COLUMNS)
+    start = tl.program_id(1) % (HEAD_DIM // COLUMNS) * (COLUMNS // 2)
+    low, high = _paired_product(
+        normed + row * WIDTH, live, weight, head * HEAD_DIM + start,
+        HALF, WIDTH, COLUMNS, STEP, OVERLAP,
+    )  # fmt: skip
+    column = start + tl.arange(0, COLUMNS // 2)[None, :]
+    rotates = row[:, None] < tl.where(head <= HEADS, rows, 0)  # the last head is the values
+    cos = tl.load(rope + row[:, None] * HEAD_DIM + column, rotates, 1.0)
+    sin = tl.load(rope + row[:, None] * HEAD_DIM + HALF + column, rotates, 0.0)
+    if head < HEADS:
+        out = queries + (row * HEADS + head) * HEAD_DIM
+    else:
+        out = cache + (head - HEADS) * value_stride + row // tokens * batch_stride + row % tokens * HEAD_DIM
+    tl.store(out[:, None] + column, low * cos - high * sin, live[:, None])
+    tl.store(out[:, None] + HALF + column, high * cos + low * sin, live[:, None])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gated_mlp(
+    normed, weight, hidden, rows, WIDTH: tl.constexpr, MLP_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    start = tl.program_id(1) * (COLUMNS // 2)
+    gate, up = _paired_product(
+        normed + row * WIDTH, row < rows, weight, start, MLP_WIDTH, WIDTH, COLUMNS, STEP, OVERLAP
+    )
+    # The tanh GELU, since (1 + tanh(z)) / 2 = sigmoid(2z).
+    gelu = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    column = start + tl.arange(0, COLUMNS // 2)
+    tl.store(hidden + row[:, None] * MLP_WIDTH + column[None, :], gelu * up, (row < rows)[:, None])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def split_product(
+    branch, weight, partials, rows, BRANCH_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """partials [rows, SPLITS, WIDTH]: a narrow output fills the GPU only if the sum is split."""
+    LENGTH: tl.constexpr = BRANCH_WIDTH // SPLITS
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    split = tl.program_id(2)
+    total = _product(
+        branch + row * BRANCH_WIDTH + split * LENGTH, row < rows,
+        weight + column * BRANCH_WIDTH + split * LENGTH, LENGTH, STEP, OVERLAP,
+    )  # fmt: skip
+    out = partials + (row[:, None] * SPLITS + split) * WIDTH + column[None, :]
+    tl.store(out, total, (row < rows)[:, None])
+
+
+@triton.jit
+def add_and_norm(
+    partials, residual, gate, scale, shift, new_residual, normed,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    column = tl.arange(0, WIDTH)
+    split = row * SPLITS + tl.arange(0, SPLITS)
+    _await_inputs(OVERLAP)
+    x = tl.load(residual + row * WIDTH + column)
+    factor = tl.load(scale + column)
+    offset = 0.0 if shift is None else tl.load(shift + column)
+    strength = 1.0 if gate is None else tl.load(gate + column)
+    x += strength * tl.sum(tl.load(partials + split[:, None] * WIDTH + column[None, :]).to(tl.float32), 0)
+    tl.store(new_residual + row * WIDTH + column, x)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + _NORM_EPS)
+    tl.store(normed + row * WIDTH + column, x * factor + offset)
+
+
+@triton.jit(do_not_specialize=["tokens", "slots", "share"])
+def attend(
+    queries, cache, first, end, partials, log_sums, tokens, slots, share, value_stride, batch_stride,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Attention over one `share` of the slots. partials: [batch * tokens * HEADS, splits, dim]."""
+    local = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    split, entry = tl.program_id(1), tl.program_id(2)
+    live = local < tokens * HEADS
+    row = entry * tokens * HEADS + local
+    dim = tl.arange(0, HEAD_DIM)
+    _await_inputs(OVERLAP)
+    query = tl.load(queries + row[:, None] * HEAD_DIM + dim[None, :], live[:, None], 0.0)
+    lowest = 0 if first is None else tl.load(first + local // HEADS, live, 0).to(tl.int32)[:, None]
+    limit = tl.load(end + entry).to(tl.int32)
+
+    peak = tl.full((ROWS,), _MASKED, tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS, HEAD_DIM), tl.float32)
+    for start in range(split * share, tl.minimum((split + 1) * share, slots), STEP):
+        slot = start + tl.arange(0, STEP)
+        entries = cache + entry * batch_stride + slot[:, None] * HEAD_DIM + dim[None, :]
+        keys = tl.load(entries, (slot < slots)[:, None], 0.0)
+        values = tl.load(entries + value_stride, (slot < slots)[:, None], 0.0)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        seen = (slot[None, :] >= lowest) & (slot[None, :] < limit)
+        scores = tl.where(seen, scores * (1.4426950408889634 * HEAD_DIM**-0.5), _MASKED)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    part = row * tl.num_programs(1) + split
+    tl.store(partials + part[:, None] * HEAD_DIM + dim[None, :], total * (1 / mass)[:, None], live[:, None])
+    if log_sums is not None:
+        tl.store(log_sums + part, peak + tl.log2(mass), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_attention(
+    partials, log_sums, attended, splits,
+    HEAD_DIM: tl.constexpr, MOST_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    split, dim = tl.arange(0, MOST_SPLITS), tl.arange(0, HEAD_DIM)
+    part, used = row * splits + split, split < splits
+    _await_inputs(OVERLAP)
+    values = tl.load(partials + part[:, None] * HEAD_DIM + dim[None, :], used[:, None], 0.0)
+    log_sum = tl.load(log_sums + part, used, _MASKED)
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    merged = tl.sum(values * weights[:, None], 0) * (1 / tl.sum(weights))
+    tl.store(attended + row * HEAD_DIM + dim, merged)

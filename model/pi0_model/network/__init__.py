@@ -1,0 +1,1 @@
+"""SigLIP, Gemma and the flow-matching action expert, in plain PyTorch."""

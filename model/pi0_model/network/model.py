@@ -1,0 +1,62 @@
+"""The parameters of π0 and π0.5, and what the expert derives from the flow time."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pi0_model.network.gemma import Gemma
+from pi0_model.network.ops import Modulation
+from pi0_model.network.siglip import Siglip
+from pi0_model.network.sizes import ModelSizes
+
+
+class TimeCondition(NamedTuple):
+    """All that depends on the flow time alone, and so can be tabulated."""
+
+    action_weight: Tensor  # [expert width, action width]
+    action_bias: Tensor  # [expert width]
+    norms: list[Modulation]
+
+
+def embed_time(time: float, width: int, min_period: float, max_period: float) -> Tensor:
+    fractions = torch.linspace(0, 1, width // 2, dtype=torch.float64)
+    periods = min_period * (max_period / min_period) ** fractions
+    # Training rounds the time to float32, which the shortest periods notice.
+    angles = 2 * math.pi * torch.tensor(time, dtype=torch.float32).double() / periods
+    return torch.cat([angles.sin(), angles.cos()]).float()
+
+
+class Pi0(nn.Module):
+    def __init__(self, sizes: ModelSizes) -> None:
+        super().__init__()
+        self.sizes = sizes
+        width, pi0 = sizes.expert.width, sizes.kind == "pi0"
+        self.vision = Siglip(sizes.vision, sizes.language.width)
+        self.embedding = nn.Parameter(torch.zeros(sizes.vocabulary, sizes.language.width))
+        self.language = Gemma(sizes.language, cache_only=True)
+        self.expert = Gemma(sizes.expert, adaptive=not pi0)
+        self.state_in = nn.Linear(sizes.state_width, width) if pi0 else None
+        self.action_in = nn.Linear(sizes.action_width, width)
+        self.time_in = nn.Linear(2 * width if pi0 else width, width)
+        self.time_out = nn.Linear(width, width)
+        self.action_out = nn.Linear(width, sizes.action_width)
+
+    def embed_text(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.embedding).float() * math.sqrt(self.sizes.language.width)
+
+    def condition_on(self, time_embedding: Tensor) -> TimeCondition:
+        weight, bias = self.action_in.weight, self.action_in.bias
+        if self.sizes.kind == "pi05":
+            condition = F.silu(self.time_out(F.silu(self.time_in(time_embedding))))
+            return TimeCondition(weight, bias, self.expert.modulations(condition))
+        # time_in([action_in(x), time]) is affine in x, so the two layers fold into one.
+        weight = self.time_in.weight[:, : weight.shape[0]] @ weight
+        bias = self.time_in(torch.cat([bias, time_embedding]))
+        return TimeCondition(weight, bias, self.expert.modulations())
+
+    def embed_actions(self, actions: Tensor, time: TimeCondition) -> Tensor:
+        tokens = F.linear(actions, time.action_weight, time.action_bias)
+        return self.time_out(F.silu(tokens)) if self.sizes.kind == "pi0" else tokens

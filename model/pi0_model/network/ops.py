@@ -1,0 +1,96 @@
+"""The four operations of a Gemma block. Each is the specification of its faster stand-ins.
+
+Tokens are flattened to rows (batch * tokens). The residual stream, norm statistics, softmax and
+RoPE are float32; matrix products take the weights' dtype.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NORM_EPS = 1e-6
+
+
+class Modulation(NamedTuple):
+    """An RMS norm's scale and shift, and the gate on the branch that follows it. Each [width]."""
+
+    scale: Tensor
+    shift: Tensor | None = None
+    gate: Tensor | None = None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.is_mkldnn:  # prepacked by the engine for a CPU
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return product
+    return F.linear(x, weight, bias)
+
+
+def rms_norm(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + NORM_EPS) * scale
+    return normed if shift is None else normed + shift
+
+
+def project_qkv(normed: Tensor, weight: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
+    """Return rotated queries [rows, heads * head_dim]; store keys and values in the first slots.
+
+    rope: [rows, 2, head_dim / 2], cosines then sines. cache: [2, batch, slots, head_dim].
+    """
+    _, batch, _, head_dim = cache.shape
+    heads = linear(normed, weight).unflatten(-1, (-1, head_dim))
+    low, high = heads[:, :-1].float().chunk(2, dim=-1)
+    cos, sin = rope[:, :1], rope[:, 1:]
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(cache.dtype)
+    entries = torch.stack([rotated[:, -1], heads[:, -1]]).unflatten(1, (batch, -1))
+    cache[:, :, : entries.shape[2]] = entries
+    return rotated[:, :-1].flatten(1).contiguous()
+
+
+def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    """Token t of batch entry b attends to the slots from first[t], or 0, up to end[b]."""
+    _, batch, slots, head_dim = cache.shape
+    slot = torch.arange(slots, device=cache.device)
+    seen = slot < end[:, None, None, None]
+    if first is not None:
+        seen = seen & (slot >= first.repeat_interleave(queries.shape[1] // head_dim)[:, None])
+    # With one key/value head, the query heads fold into rows.
+    rows = queries.view(batch, 1, -1, head_dim)
+    attended = F.scaled_dot_product_attention(rows, cache[0, :, None], cache[1, :, None], seen)
+    return attended.reshape_as(queries)
+
+
+def gated_mlp(normed: Tensor, weight: Tensor) -> Tensor:
+    """The MLP's first half. weight: the gate's rows, then the up projection's."""
+    gate, up = linear(normed, weight).chunk(2, dim=-1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def close_branch(
+    branch: Tensor,
+    weight: Tensor,
+    residual: Tensor,
+    gate: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Project a branch onto the residual stream. Return the stream, and its norm for the next."""
+    update = linear(branch, weight)
+    residual = residual + (update if gate is None else update * gate)
+    return residual, rms_norm(residual, scale, shift).to(branch.dtype)
+
+
+@dataclass(frozen=True)
+class Ops:
+    """What a block calls. The engine swaps in compiled forms and kernels from outside."""
+
+    project_qkv: Callable[..., Tensor] = project_qkv
+    attend: Callable[..., Tensor] = attend
+    gated_mlp: Callable[..., Tensor] = gated_mlp
+    close_branch: Callable[..., tuple[Tensor, Tensor]] = close_branch
+
+
+PLAIN = Ops()

@@ -1,0 +1,62 @@
+"""The SigLIP vision tower, with PaliGemma's projector."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pi0_model.network.ops import NORM_EPS, linear
+from pi0_model.network.sizes import VisionSizes
+
+
+class VisionBlock(nn.Module):
+    def __init__(self, sizes: VisionSizes) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.qkv = nn.Linear(sizes.width, 3 * sizes.width)
+        self.out = nn.Linear(sizes.width, sizes.width)
+        self.up = nn.Linear(sizes.width, sizes.mlp_width)
+        self.down = nn.Linear(sizes.mlp_width, sizes.width)
+
+    def forward(
+        self, x: Tensor, normed: Tensor, mlp_norm: nn.Module, following_norm: nn.Module
+    ) -> tuple[Tensor, Tensor]:
+        """x: the float32 residual stream, [images * tokens, width]."""
+        sizes = self.sizes
+        qkv = linear(normed, self.qkv.weight, self.qkv.bias)
+        qkv = qkv.view(-1, sizes.tokens, 3, sizes.heads, sizes.width // sizes.heads)
+        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
+        x = x + linear(attended.transpose(1, 2).reshape_as(x), self.out.weight, self.out.bias)
+        hidden = linear(mlp_norm(x).to(normed.dtype), self.up.weight, self.up.bias)
+        x = x + linear(F.gelu(hidden, approximate="tanh"), self.down.weight, self.down.bias)
+        return x, following_norm(x).to(normed.dtype)
+
+
+RunVisionBlock = Callable[..., tuple[Tensor, Tensor]]
+
+
+class Siglip(nn.Module):
+    def __init__(self, sizes: VisionSizes, output_width: int) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.patches = nn.Conv2d(3, sizes.width, sizes.patch, stride=sizes.patch)
+        self.positions = nn.Parameter(torch.zeros(sizes.tokens, sizes.width))
+        self.blocks = nn.ModuleList(VisionBlock(sizes) for _ in range(sizes.depth))
+        # Two per block, then the final norm.
+        self.norms = nn.ModuleList(
+            nn.LayerNorm(sizes.width, NORM_EPS) for _ in range(2 * sizes.depth + 1)
+        )
+        self.projector = nn.Linear(sizes.width, output_width)
+
+    def forward(self, pixels: Tensor, run_block: RunVisionBlock = VisionBlock.forward) -> Tensor:
+        """[images, side, side, 3] in -1..1 to [images * tokens, output_width]."""
+        patch = self.sizes.patch
+        # A matrix product, because cuDNN would run a float32 convolution in TF32.
+        patches = pixels.unfold(1, patch, patch).unfold(2, patch, patch).flatten(3).flatten(1, 2)
+        x = F.linear(patches, self.patches.weight.flatten(1), self.patches.bias) + self.positions
+        x = x.flatten(0, 1)
+        normed = self.norms[0](x).to(self.projector.weight.dtype)
+        for i, block in enumerate(self.blocks):
+            x, normed = run_block(block, x, normed, self.norms[2 * i + 1], self.norms[2 * i + 2])
+        return linear(normed, self.projector.weight, self.projector.bias)

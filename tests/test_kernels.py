@@ -1,0 +1,68 @@
+"""Each Triton kernel against the plain operation that specifies it, in Triton's interpreter.
+
+The interpreter's bfloat16 product is wrong, so these run in float32. `benchmarks.gpu` checks
+bfloat16 on a GPU.
+"""
+
+import os
+
+import pytest
+import torch
+
+from pi0_model.network import ops
+from pi0_model.network.gemma import rope_frequencies, rope_table
+
+os.environ["TRITON_INTERPRET"] = "1"
+pytest.importorskip("triton", reason="Triton is published for Linux only")
+
+from pi0_model.kernels import launch
+from pi0_model.kernels.launch import Tile
+
+HEADS, HEAD_DIM, WIDTH = 8, 32, 64
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("tile", [Tile(64, 32, 128, 4), Tile(16, 16, 16, 2)])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 50), (3, 7)])
+def test_project_qkv(tile, batch, tokens):
+    normed = torch.randn(batch * tokens, WIDTH)
+    weight = torch.randn((HEADS + 2) * HEAD_DIM, WIDTH)
+    rope = rope_table(torch.randint(900, (batch, tokens)), rope_frequencies(HEAD_DIM))
+    cache = torch.randn(2, batch, 80, HEAD_DIM)
+    expected_cache = cache.clone()
+    expected = ops.project_qkv(normed, weight, rope, expected_cache[:, :, 5:])
+    close(launch.project_qkv(tile, normed, weight, rope, cache[:, :, 5:]), expected)
+    close(cache, expected_cache)
+
+
+@pytest.mark.parametrize("splits", [1, 3, 16])
+@pytest.mark.parametrize("first", [None, torch.tensor([0, 0, 0, 0, 40])])
+def test_attend_with_ragged_lengths(splits, first):
+    queries = torch.randn(3 * 5, HEADS * HEAD_DIM)
+    cache, end = torch.randn(2, 3, 120, HEAD_DIM)[:, :, 9:110], torch.tensor([101, 41, 64])
+    actual = launch.attend(Tile(32, 0, 16, 2, splits=splits), queries, cache, first, end)
+    close(actual, ops.attend(queries, cache, first, end))
+
+
+@pytest.mark.parametrize("tile", [Tile(64, 64, 128, 4), Tile(16, 32, 16, 2)])
+def test_gated_mlp(tile):
+    normed, weight = torch.randn(51, WIDTH), torch.randn(2 * 48, WIDTH) / 4
+    close(launch.gated_mlp(tile, normed, weight), ops.gated_mlp(normed, weight))
+
+
+@pytest.mark.parametrize("splits", [1, 8])
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_close_branch(splits, adaptive):
+    gate, scale, shift = torch.randn(3, WIDTH)
+    arguments = (torch.randn(19, 192), torch.randn(WIDTH, 192), torch.randn(19, WIDTH))
+    arguments += (gate, scale, shift) if adaptive else (None, scale, None)
+    actual = launch.close_branch(Tile(16, 32, 32, 2, splits=splits), *arguments)
+    close(actual, ops.close_branch(*arguments))
