@@ -6,16 +6,14 @@ import shutil
 import zlib
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image
 from safetensors.torch import save_file
 
 from pi0_model.checkpoint.layout import StoredTensor
+from tests.reference import DATA, cases
 
-DATA = Path(__file__).parents[1] / "tests" / "data"
 # 20 tokens in the stand-in tokenizer, with BOS and π0's newline.
 PROMPT = "pick up the small red cube from the left drawer and place it next to the wooden bowl"
 
@@ -71,8 +69,6 @@ def _write_tokenizer(folder: Path, vocabulary: int) -> None:
     shutil.copy(source / "tokenizer_config.json", folder)
 
 
-def observation(kind: str) -> tuple[dict[str, NDArray[np.uint8]], NDArray[np.float32]]:
-    """224 px frames by camera, and a state, for `write_checkpoint`'s robot."""
-    case = json.loads((DATA / f"lerobot_{kind}" / "cases.json").read_bytes())["cases"][0]
-    images = {k: np.array(Image.open(DATA / "frames" / file)) for k, file in case["images"].items()}
-    return images, np.array(case["state"]["observation.state"], np.float32)
+def observation(kind: str) -> dict[str, Any]:
+    """The arguments of `infer`, with 224 px frames, for `write_checkpoint`'s robot."""
+    return cases(f"lerobot_{kind}")["all_cameras"].observation | {"prompt": PROMPT}

@@ -25,7 +25,8 @@ class Normalizer:
             return x
         if self._mode == "mean_std":
             return (x - self._origin) / (self._spread + self._eps)
-        return 2 * (x - self._origin) / self._spread - 1
+        scaled: Floats = 2 * (x - self._origin) / self._spread - 1  # type: ignore[assignment]
+        return scaled
 
     def to_robot(self, y: Floats) -> Floats:
         if self._mode == "identity":
@@ -37,7 +38,7 @@ class Normalizer:
 
 def constant_dimensions(statistics: Statistics) -> dict[int, float]:
     """The dimensions that never moved in training, with the value that each had."""
-    constant = {}
+    constant: dict[int, float] = {}
     if statistics.std and statistics.mean:
         constant |= {i: statistics.mean[i] for i, std in enumerate(statistics.std) if std == 0}
     # Rounding in a running variance can leave a constant dimension a small deviation.

@@ -109,7 +109,7 @@ class Recipe:
             if len(getattr(self, name)) not in (0, size):
                 yield f"{name} has {len(getattr(self, name))} entries, expected {size}"
         if any(self.relative_actions[self.state_dim :]):
-            yield f"relative_actions needs a state value for each, but state_dim is {self.state_dim}"
+            yield f"relative_actions goes past the state's {self.state_dim} dimensions"
         yield from self._statistics_problems("state")
         yield from self._statistics_problems("action")
 

@@ -34,7 +34,9 @@ class Sampler:
         self._language_norms = model.language.modulations()
         width, periods = model.sizes.expert.width, (recipe.min_period, recipe.max_period)
         self.steps = [
-            model.condition_on(embed_time(1 - i / recipe.num_steps, width, *periods).to(self.device))
+            model.condition_on(
+                embed_time(1 - i / recipe.num_steps, width, *periods).to(self.device)
+            )
             for i in range(recipe.num_steps)
         ]
 
@@ -64,7 +66,13 @@ class Sampler:
         )
 
     def denoise(
-        self, noise: Tensor, state: Tensor, lengths: Tensor, cache: Tensor, ops: Ops = PLAIN, steps: int | None = None
+        self,
+        noise: Tensor,
+        state: Tensor,
+        lengths: Tensor,
+        cache: Tensor,
+        ops: Ops = PLAIN,
+        steps: int | None = None,
     ) -> Tensor:
         """Euler steps from `noise` [batch, horizon, action width] to normalised actions.
 
@@ -79,7 +87,9 @@ class Sampler:
             first=(slot >= horizon) * horizon,
             end=lengths + self.suffix_slots,
         )
-        actions_only = Span(rope_table(positions[:, :horizon], self._frequencies), None, whole_suffix.end)
+        actions_only = Span(
+            rope_table(positions[:, :horizon], self._frequencies), None, whole_suffix.end
+        )
         x = noise
         for i, time in enumerate(self.steps[:steps]):
             tokens, span = model.embed_actions(x, time), actions_only

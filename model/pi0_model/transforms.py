@@ -5,6 +5,7 @@ This is the request path, so it is numpy: small torch operations stall in the in
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from pi0_model.recipe import Recipe
 from pi0_model.tokenizer import Tokenizer
 
 MAX_PROMPT_BYTES = 16_384
+# Far larger values overflow inside the network's norms, which then give a quiet zero.
+_STATE_LIMIT, _NOISE_LIMIT = 1e9, 1e3
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
@@ -56,7 +59,8 @@ class Transforms:
         self.cameras = CameraSlots(recipe.cameras)
         self.noise_shape = (recipe.action_horizon, sizes.action_width)
         self._sizes = sizes
-        self._tokenizer = tokenizer
+        self._encode = lru_cache(256)(tokenizer.encode)  # a robot repeats its prompt
+        self._random = np.random.default_rng()
         state_mode = "identity" if recipe.raw_units else recipe.state_normalization
         action_mode = "identity" if recipe.raw_units else recipe.action_normalization
         self._state = Normalizer(state_mode, recipe.state_statistics, recipe.normalization_eps)
@@ -91,7 +95,8 @@ class Transforms:
         """Normalised, padded actions to [horizon, action_dim] in robot units."""
         with np.errstate(all="ignore"):
             actions = self._actions.to_robot(model_actions[:, : self.recipe.action_dim].copy())
-            actions[:, self._relative] += item.robot_state[self._relative]
+            if self._relative.size:
+                actions[:, self._relative] += item.robot_state[self._relative]
         if not np.isfinite(actions).all():
             raise InferenceError("the model's actions are not finite; check the state's units")
         return actions
@@ -101,14 +106,15 @@ class Transforms:
             raise ObservationError(
                 f"the state has {state.size} values, expected {self.recipe.state_dim}"
             )
-        _require_finite(state, "the state")
-        pinned = state.copy()
-        pinned[list(self._pinned)] = list(self._pinned.values())
-        with np.errstate(over="ignore"):
-            normalized = self._state.to_model(pinned)
-            # The network's norms square it, and would turn an overflow into a quiet zero.
-            _require_finite(np.square(normalized * 1e3), "the state, once normalised,")
-        return normalized
+        values = state.tolist()  # at this size, Python's loops are quicker than numpy's
+        for i, value in enumerate(values):
+            if not abs(value) < _STATE_LIMIT:
+                raise ObservationError(
+                    f"the state is not finite at index {i}, or past {_STATE_LIMIT:g}: {value}"
+                )
+        for i, value in self._pinned.items():
+            values[i] = value
+        return self._state.to_model(np.array(values, np.float32))
 
     def _tokenize(self, prompt: str, state: Floats) -> NDArray[np.int64]:
         recipe = self.recipe
@@ -121,7 +127,7 @@ class Transforms:
             bins = np.digitize(np.append(state, np.zeros(padding)), _BIN_EDGES) - 1
             task = prompt.strip().replace("_", " ").replace("\n", " ")
             text = f"Task: {task}, State: {' '.join(map(str, bins.tolist()))};\nAction: "
-        tokens = self._tokenizer.encode(text)
+        tokens = self._encode(text)
         if len(tokens) > recipe.max_prompt_tokens and not recipe.truncate_prompt:
             counted = "the prompt takes" if recipe.policy == "pi0" else "prompt and state take"
             raise ObservationError(
@@ -134,15 +140,12 @@ class Transforms:
 
     def _noise(self, noise: Floats | None, seed: int | None) -> Floats:
         if noise is None:
-            return np.random.default_rng(seed).standard_normal(self.noise_shape, np.float32)
+            random = self._random if seed is None else np.random.default_rng(seed)
+            return random.standard_normal(self.noise_shape, np.float32)
         if noise.shape != self.noise_shape:
             raise ObservationError(
                 f"the noise has shape {noise.shape}, expected {self.noise_shape}"
             )
-        _require_finite(noise, "the noise")
+        if not np.abs(noise).max() < _NOISE_LIMIT:
+            raise ObservationError(f"the noise is not finite, or past {_NOISE_LIMIT:g}")
         return noise
-
-
-def _require_finite(values: Floats, what: str) -> None:
-    if not (finite := np.isfinite(values)).all():
-        raise ObservationError(f"{what} is not finite at index {np.argmin(finite)}")

@@ -34,7 +34,14 @@ _OPTIONS = {
     _ABSOLUTE: {"enabled"},
     _NORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
     _UNNORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
-    _TOKENIZE: {"max_length", "task_key", "padding_side", "padding", "truncation", "tokenizer_name"},
+    _TOKENIZE: {
+        "max_length",
+        "task_key",
+        "padding_side",
+        "padding",
+        "truncation",
+        "tokenizer_name",
+    },
     _PROMPT["pi0"]: set(),
     _PROMPT["pi05"]: {"max_state_dim", "task_key"},
     "to_batch_processor": set(),
@@ -100,7 +107,9 @@ def _read_steps(
             raise SetupError(f"{file} has the step {name!r}, which pi0-serve does not implement")
         if name in steps and name in (*required, *optional):
             raise SetupError(f"{file} has the step {name!r} twice")
-        for key, value in convert(entry.get("config", {}), dict[str, Any], f"{file}: {name}").items():
+        for key, value in convert(
+            entry.get("config", {}), dict[str, Any], f"{file}: {name}"
+        ).items():
             if value and key not in _OPTIONS[name]:
                 raise SetupError(f"{file}: {name} sets {key!r}, which pi0-serve does not implement")
         steps[name] = _Step(file, entry | {"registry_name": name})

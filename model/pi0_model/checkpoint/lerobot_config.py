@@ -58,7 +58,9 @@ def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
         rope = "bfloat16" if config["dtype"] == "bfloat16" else "exact"
         draft.set("read", f"dtype in {CONFIG}", rope_frequencies=rope)
     names = convert(
-        config.get("action_feature_names"), tuple[str, ...] | None, f"{CONFIG}: action_feature_names"
+        config.get("action_feature_names"),
+        tuple[str, ...] | None,
+        f"{CONFIG}: action_feature_names",
     )
     if names and len(names) == draft.get("action_dim"):
         draft.set("read", CONFIG, action_names=names)
@@ -107,8 +109,8 @@ def _refuse_other_policies(folder: Path, config: dict[str, Any]) -> None:
     kind = config.get("type")
     if kind in ("pi0", "pi0fast") and any(key in config for key in _FROM_2025):
         raise SetupError(
-            f"this {kind} checkpoint is from LeRobot 0.3.3 or older (2025): a different port of the "
-            "model, with its statistics inside the weights. Migrate it with LeRobot's "
+            f"this {kind} checkpoint is from LeRobot 0.3.3 or older (2025): a different port of "
+            "the model, with its statistics inside the weights. Migrate it with LeRobot's "
             "lerobot/processor/migrate_policy_normalization.py and check it in LeRobot 0.4 or "
             "later, or fine-tune again with a current LeRobot"
         )

@@ -61,7 +61,7 @@ def open_checkpoint(
     if text.vocabulary != sizes.vocabulary:
         raise SetupError(
             f"the tokenizer {text.path} has a vocabulary of {text.vocabulary}, but the checkpoint "
-            f"embeds {sizes.vocabulary} tokens; pass the one that it was trained with as --tokenizer"
+            f"embeds {sizes.vocabulary} tokens; pass the one that it trained with as --tokenizer"
         )
     return Checkpoint(folder, recipe, draft.origins, sizes, tensors, text)
 
@@ -73,6 +73,8 @@ def _check_recipe_fits(recipe: Recipe, sizes: ModelSizes) -> None:
             f"{sizes.vision.tokens} positions for patches of {sizes.vision.patch} pixels"
         )
     if recipe.action_dim > sizes.action_width:
-        raise SetupError(f"action_dim is {recipe.action_dim}; the weights give {sizes.action_width}")
+        raise SetupError(
+            f"action_dim is {recipe.action_dim}; the weights give {sizes.action_width}"
+        )
     if recipe.policy == "pi0" and recipe.state_dim > sizes.state_width:
         raise SetupError(f"state_dim is {recipe.state_dim}; the weights take {sizes.state_width}")

@@ -40,7 +40,9 @@ def read_weights(path: Path, kind: PolicyKind) -> dict[str, StoredTensor]:
         header = file.get_slice(name)
         if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
             raise SetupError(f"tensor {name} is {header.get_dtype()}; quantised files are not read")
-        tensors.append(StoredTensor(name, tuple(header.get_shape()), partial(file.get_tensor, name)))
+        tensors.append(
+            StoredTensor(name, tuple(header.get_shape()), partial(file.get_tensor, name))
+        )
     return in_our_layout(tensors, kind)
 
 
@@ -50,7 +52,11 @@ def in_our_layout(stored: Iterable[StoredTensor], kind: PolicyKind) -> dict[str,
         name = tensor.name
         for pattern, replacement in _RENAMES:
             name = re.sub(f"^{pattern}", replacement, name)
-        if kind == "pi05" and not tensor.name.startswith("model.") and _LEFT_IN_PI05.fullmatch(name):
+        if (
+            kind == "pi05"
+            and not tensor.name.startswith("model.")
+            and _LEFT_IN_PI05.fullmatch(name)
+        ):
             continue
         if (first := tensors.setdefault(name, tensor)) is not tensor:
             raise SetupError(f"tensors {first.name} and {tensor.name} are the same parameter")

@@ -47,7 +47,9 @@ def build_model(
             values = part.read()
             rows.copy_(values)
             if not values.is_meta:
-                if not all(extreme.isfinite() for extreme in rows.aminmax()):
+                if not all(
+                    extreme.isfinite() for extreme in (values if rows.is_meta else rows).aminmax()
+                ):
                     raise SetupError(f"tensor {part.name} holds values that are not finite")
                 sample = values.flatten()[:: values.numel() // _DIGEST_SAMPLES | 1]
                 digest.update(sample.float().cpu().numpy().tobytes())

@@ -3,8 +3,7 @@
 Widths are static and row counts dynamic, so a few compilations serve every layer and bucket.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from pi0_model.network.ops import PLAIN, Ops
 
 
 def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    _configure()
+
     def with_static_widths(*arguments: Any) -> Any:
         for argument in arguments:
             if isinstance(argument, torch.Tensor) and argument.is_floating_point():
@@ -36,11 +37,14 @@ def compile_ops() -> Ops:
     )
 
 
-@contextmanager
-def compiling() -> Iterator[None]:
-    """The settings for warm-up. All compiled functions share one code object, and so one limit."""
-    with (
-        torch._dynamo.config.patch(recompile_limit=256, specialize_int=True, specialize_float=True),
-        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-    ):
-        yield
+def _configure() -> None:
+    # Imported here, since they take seconds that an eager server need not wait.
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
+
+    dynamo.recompile_limit = 256  # all compiled functions share one code object, and so one limit
+    dynamo.specialize_int = dynamo.specialize_float = True
+    shapes.use_duck_shape = False  # sizes that happen to be equal in one bucket differ in the next
+    # Else it builds a test program for each vector instruction set, which doubles a CPU's start.
+    inductor.cpp.vec_isa_ok = True

@@ -3,31 +3,19 @@
 import itertools
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.cuda_graphs import EventClock, Stage, capture
+from pi0_model.engine.interface import Result, StageTimes
 from pi0_model.engine.workspace import Workspace
 from pi0_model.network.ops import PLAIN, Ops
 from pi0_model.network.siglip import RunVisionBlock, VisionBlock
-from pi0_model.normalization import Floats
 from pi0_model.transforms import ModelInput
-
-
-class StageTimes(NamedTuple):
-    vision_ms: float
-    prefix_ms: float
-    denoise_ms: float
-
-
-class Result(NamedTuple):
-    actions: Floats  # [len(items), horizon, action width]
-    times: StageTimes
 
 
 @dataclass(frozen=True)
@@ -61,11 +49,14 @@ class Engine:
         self.buckets = buckets
         self.plan = plan
         self._workspace = workspace
-        on_gpu = workspace.sampler.device.type == "cuda"
-        self._clock = EventClock(4) if on_gpu else _WallClock(4)
+        self.batch_sizes = buckets.batches
+        sampler = workspace.sampler
+        self.name = f"{plan.name}; {str(sampler.dtype).removeprefix('torch.')} on {sampler.device}"
+        self._on_gpu = sampler.device.type == "cuda"
+        self._clock = EventClock(4) if self._on_gpu else _WallClock(4)
         self._pool = torch.cuda.graph_pool_handle() if plan.graphs else None
         self._stages: dict[Hashable, Stage] = {}
-        self._compiler_stance: Callable[[], object] = nullcontext
+        self._compiler_stance: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def finish_warm_up(self) -> None:
         """From here on, a shape that needs compiling is an error rather than a stall."""
@@ -76,9 +67,9 @@ class Engine:
     def run(self, items: Sequence[ModelInput]) -> Result:
         bucket = self.buckets.fit(items)
         vision, prefix, denoise = self._stages_for(bucket)
-        with self._compiler_stance():  # type: ignore[attr-defined]
-            self._workspace.load_images(items, bucket)
+        with self._compiler_stance():
             self._clock.mark(0)
+            self._workspace.load_images(items, bucket)
             vision()
             self._workspace.load_rest(items)  # while a GPU is busy with the images
             self._clock.mark(1)
@@ -88,6 +79,10 @@ class Engine:
             self._clock.mark(3)
         actions = self._workspace.actions(len(items))
         return Result(actions, StageTimes(*self._clock.intervals_ms()))
+
+    def check_device(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()  # a fatal CUDA error is sticky
 
     def _stages_for(self, bucket: Bucket) -> tuple[Stage, Stage, Stage]:
         plan, space, (batch, cameras, _) = self.plan, self._workspace, bucket

@@ -17,7 +17,7 @@ def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
 def prepack(model: Pi0) -> None:
     """In place, since there is no room for two copies."""
     for layer in _block_layers(model):
-        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 256)
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to_dense(), 256)
         layer.weight = nn.Parameter(packed, requires_grad=False)
 
 

@@ -17,7 +17,9 @@ def make_probe(
     # Blocks of colour with grain: neither blank nor pure static, which cameras never send.
     blocks = random.integers(0, 224, (cameras, 7, 7, 3), np.uint8)
     grid = np.arange(side) * 7 // side
-    frames = blocks[:, grid][:, :, grid] + random.integers(0, 32, (cameras, side, side, 3), np.uint8)
+    frames = blocks[:, grid][:, :, grid] + random.integers(
+        0, 32, (cameras, side, side, 3), np.uint8
+    )
     return ModelInput(
         images=tuple(Image(np.ascontiguousarray(f), side, recipe.image_border) for f in frames),
         tokens=random.integers(0, sizes.vocabulary, tokens),

@@ -16,6 +16,7 @@ from pi0_model.engine.probes import probe_for, relative_error
 from pi0_model.engine.workspace import Workspace
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
+from pi0_model.network.ops import Ops
 from pi0_model.network.siglip import VisionBlock
 from pi0_model.recipe import Recipe
 from pi0_model.sampling import Sampler
@@ -60,8 +61,12 @@ class Startup:
         # Each graph is checked. A CPU runs the same code for every shape, and at seconds a chunk.
         checked = self._every if self._on_gpu else [self._every[-1]._replace(batch=1)]
         log.info("running the plain path, for comparison")
-        self._probes = {b[1:]: probe_for(recipe, model.sizes, b) for b in self._every if b.batch == 1}
-        self._expected = {b[1:]: sampler.sample(self._probes[b[1:]]) for b in checked if b.batch == 1}
+        self._probes = {
+            b[1:]: probe_for(recipe, model.sizes, b) for b in self._every if b.batch == 1
+        }
+        self._expected = {
+            b[1:]: sampler.sample(self._probes[b[1:]]) for b in checked if b.batch == 1
+        }
         if not all(np.isfinite(actions).all() for actions in self._expected.values()):
             raise SetupError("the weights give actions that are not finite")
 
@@ -104,17 +109,18 @@ class Startup:
         log.info("compiling, and tuning kernels")
         usual = sum(camera.use != "empty" for camera in self._recipe.model_cameras)
         text = self.buckets.texts[len(self.buckets.texts) // 2]
-        tuned = {}
+        tuned: dict[tuple[str, int], Ops] = {}
         for batch in self.buckets.batches:
             bucket = Bucket(batch, max(usual, 1), text)
-            tuned |= tune(self.workspace, plan.ops, bucket, self._probes[bucket[1:]], self._tolerance)
+            tuned |= tune(
+                self.workspace, plan.ops, bucket, self._probes[bucket[1:]], self._tolerance
+            )
         return replace(plan, name=f"{plan.name}, tuned kernels", tuned=tuned)
 
     @torch.no_grad()
     def verified(self, make_plan: Callable[[], Plan]) -> Engine:
-        with compiled.compiling():
-            engine = Engine(self.workspace, self.buckets, make_plan())
-            worst = max(self._errors(engine))
+        engine = Engine(self.workspace, self.buckets, make_plan())
+        worst = max(self._errors(engine))
         if worst > self._tolerance:
             raise SetupError(
                 f"the path '{engine.plan.name}' differs from the plain one by {worst:.1e}, "
@@ -131,7 +137,9 @@ class Startup:
         for done, bucket in enumerate(buckets):
             if time.monotonic() - last_report > 5:
                 last_report = time.monotonic()
-                log.info("warming up (%s): shape %d of %d", engine.plan.name, done + 1, len(buckets))
+                log.info(
+                    "warming up (%s): shape %d of %d", engine.plan.name, done + 1, len(buckets)
+                )
             # Other shapes' probes as batch-mates, so that a mix-up between rows shows.
             shapes = [s for s in self._expected if s[0] <= bucket.cameras and s[1] <= bucket.text]
             shapes = [bucket[1:], *(shapes[-i % len(shapes)] for i in range(1, bucket.batch))]

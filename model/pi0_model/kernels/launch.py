@@ -104,4 +104,9 @@ def can_overlap(device: torch.device) -> bool:
 
 def _options(like: Tensor, warps: int, stages: int = 1) -> dict[str, Any]:
     overlap = OVERLAP if can_overlap(like.device) else 0
-    return {"OVERLAP": overlap, "launch_pdl": bool(overlap), "num_warps": warps, "num_stages": stages}
+    return {
+        "OVERLAP": overlap,
+        "launch_pdl": bool(overlap),
+        "num_warps": warps,
+        "num_stages": stages,
+    }

@@ -31,7 +31,9 @@ def _await_inputs(OVERLAP: tl.constexpr):
 def _prefetch(rows, LENGTH: tl.constexpr, OVERLAP: tl.constexpr):
     """Start pulling LENGTH two-byte values from each of `rows` into L2."""
     if OVERLAP & 4:
-        lines = tl.minimum(tl.arange(0, triton.next_power_of_2((LENGTH + 63) // 64)) * 64, LENGTH - 1)
+        lines = tl.minimum(
+            tl.arange(0, triton.next_power_of_2((LENGTH + 63) // 64)) * 64, LENGTH - 1
+        )
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [rows[:, None] + lines[None, :]],
             dtype=tl.int32, is_pure=False, pack=1,
@@ -94,7 +96,12 @@ def project_qkv(
     if head < HEADS:
         out = queries + (row * HEADS + head) * HEAD_DIM
     else:
-        out = cache + (head - HEADS) * value_stride + row // tokens * batch_stride + row % tokens * HEAD_DIM
+        out = (
+            cache
+            + (head - HEADS) * value_stride
+            + row // tokens * batch_stride
+            + row % tokens * HEAD_DIM
+        )
     tl.store(out[:, None] + column, low * cos - high * sin, live[:, None])
     tl.store(out[:, None] + HALF + column, high * cos + low * sin, live[:, None])
 
@@ -147,7 +154,9 @@ def add_and_norm(
     factor = tl.load(scale + column)
     offset = 0.0 if shift is None else tl.load(shift + column)
     strength = 1.0 if gate is None else tl.load(gate + column)
-    x += strength * tl.sum(tl.load(partials + split[:, None] * WIDTH + column[None, :]).to(tl.float32), 0)
+    x += strength * tl.sum(
+        tl.load(partials + split[:, None] * WIDTH + column[None, :]).to(tl.float32), 0
+    )
     tl.store(new_residual + row * WIDTH + column, x)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + _NORM_EPS)
     tl.store(normed + row * WIDTH + column, x * factor + offset)
@@ -185,10 +194,16 @@ def attend(
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        total = tl.dot(
+            weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee"
+        )
         peak = new_peak
     part = row * tl.num_programs(1) + split
-    tl.store(partials + part[:, None] * HEAD_DIM + dim[None, :], total * (1 / mass)[:, None], live[:, None])
+    tl.store(
+        partials + part[:, None] * HEAD_DIM + dim[None, :],
+        total * (1 / mass)[:, None],
+        live[:, None],
+    )
     if log_sums is not None:
         tl.store(log_sums + part, peak + tl.log2(mass), live)
 

@@ -9,7 +9,9 @@ DOES_NOT_FIT = OutOfResources
 
 
 def supports(sizes: GemmaSizes) -> bool:
-    powers_of_two = all(size >= 16 and size.bit_count() == 1 for size in (sizes.width, sizes.head_dim))
+    powers_of_two = all(
+        size >= 16 and size.bit_count() == 1 for size in (sizes.width, sizes.head_dim)
+    )
     return powers_of_two and sizes.mlp_width % 16 == 0
 
 

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+# The oldest supported client dependencies have wheels for Python 3.10 and 3.11.
+FLOOR_PYTHON ?= $(PYTHON)
+BIN := .venv/bin
+FLOOR := .venv-floor/bin
+STUBS ?= proto
+
+.PHONY: demo test lint benchmark stubs check-stubs check-floor
+
+demo: .venv/server-installed
+	$(BIN)/python -m demo.serve_reference
+
+test: .venv/dev-installed
+	$(BIN)/pytest
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/server-installed .venv-lerobot/installed
+	$(BIN)/python -m benchmarks.round_trip
+	$(BIN)/python -m benchmarks.full_size_server --lerobot-python .venv-lerobot/bin/python
+
+stubs: .venv-floor/installed
+	PATH="$(CURDIR)/$(FLOOR):$$PATH" python -m grpc_tools.protoc -Ipi0_proto=proto/pi0/v1 \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) pi0_proto/policy.proto
+
+check-stubs:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) stubs STUBS=build/stubs
+	for file in build/stubs/pi0_proto/*; do diff -u "proto/pi0_proto/$${file##*/}" "$$file" || exit 1; done
+
+# The base install, on its oldest dependencies, against a current server.
+check-floor: .venv/dev-installed .venv-floor/installed
+	$(FLOOR)/pip install --quiet --constraint requirements/floor.txt .
+	! $(FLOOR)/python -c "import torch" 2>/dev/null
+	CLIENT_PYTHON=$(FLOOR)/python $(BIN)/pytest tests/test_install.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/server-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable ".[server]"
+	touch $@
+
+.venv/dev-installed: pyproject.toml requirements/dev.txt | $(BIN)/python
+	$(BIN)/pip install --editable ".[server]" --requirement requirements/dev.txt
+	touch $@ .venv/server-installed
+
+.venv-floor/installed: requirements/floor.txt
+	$(FLOOR_PYTHON) -m venv .venv-floor
+	$(FLOOR)/pip install --quiet --requirement requirements/floor.txt
+	touch $@
+
+.venv-lerobot/installed:
+	python3.12 -m venv .venv-lerobot
+	.venv-lerobot/bin/pip install --quiet "lerobot[pi]==0.6.1"
+	touch $@

@@ -1,0 +1,105 @@
+"""A full-size checkpoint through a real server and client, and LeRobot on the same input.
+
+It writes 9 GB of random weights on first use. The two run one after the other, to fit in 24 GiB.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import full_size
+from pi0_client import PolicyClient
+from tests.reference import relative_error
+from tests.server_process import ServerProcess
+
+AGREEMENT = 3e-2
+
+
+def run_ours(
+    folder: Path, observation: dict, arguments: argparse.Namespace
+) -> tuple[np.ndarray, float]:
+    flags = ["--checkpoint", folder, "--device", arguments.device, "--dtype", "bfloat16"]
+    started = time.perf_counter()
+    with (
+        ServerProcess(*flags, *arguments.server_flags, echo=True) as server,
+        PolicyClient(server.address) as client,
+    ):
+        ready_seconds, rows = time.perf_counter() - started, []
+        for _ in range(1 + arguments.repeats):
+            started = time.perf_counter()
+            chunk = client.infer(**observation)
+            elapsed, timings = 1e3 * (time.perf_counter() - started), chunk.timings
+            rows.append((elapsed, timings.vision_ms, timings.prefix_ms, timings.denoise_ms))
+        total, vision, prefix, denoise = np.median(rows[1:], axis=0)
+        loaded = server.wait_for(r"weights loaded in (\S+) s")[1]
+        print(
+            f"pi0-serve ({client.describe().engine}): {total:.1f} ms a chunk through the client "
+            f"(vision {vision:.1f}, prefix {prefix:.1f}, denoise {denoise:.1f}; the first took "
+            f"{rows[0][0]:.1f}); weights loaded in {loaded} s; ready in {ready_seconds:.0f} s; "
+            f"peak memory {server.peak_memory_gib():.2f} GiB"
+        )
+    return chunk.actions, total
+
+
+def run_lerobot(
+    folder: Path, observation: dict, arguments: argparse.Namespace
+) -> tuple[np.ndarray, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [f"{scratch}/input.npz", f"{scratch}/output.npz"]
+        np.savez(
+            files[0],
+            **observation["images"],
+            **{k: v for k, v in observation.items() if k != "images"},
+        )
+        script = Path(__file__).with_name("run_lerobot.py")
+        subprocess.run(
+            [
+                arguments.lerobot_python,
+                script,
+                folder,
+                *files,
+                str(arguments.repeats),
+                arguments.device,
+            ],
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            check=True,
+        )
+        result = dict(np.load(files[1]))
+    total = 1e3 * np.median(result["seconds"])
+    print(
+        f"LeRobot: {total:.1f} ms a chunk in predict_action_chunk alone; loaded in "
+        f"{result['load_seconds']:.0f} s; peak memory {result['peak_gib']:.2f} GiB"
+    )
+    return result["actions"], total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--policy", choices=["pi0", "pi05"], default="pi0")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--weights", type=Path, default=Path("build/full_size"))
+    parser.add_argument("--lerobot-python", help="the Python of an environment with lerobot[pi]")
+    parser.add_argument("server_flags", nargs="*", help="for pi0-serve, after --")
+    arguments = parser.parse_args()
+
+    folder = arguments.weights / arguments.policy
+    full_size.write_checkpoint(arguments.policy, folder, arguments.device)
+    noise = np.random.default_rng(0).standard_normal((50, 32), np.float32)
+    observation = full_size.observation(arguments.policy) | {"noise": noise}
+    ours, our_ms = run_ours(folder, observation, arguments)
+    if arguments.lerobot_python:
+        theirs, their_ms = run_lerobot(folder, observation, arguments)
+        error = relative_error(ours, theirs)
+        print(f"{their_ms / our_ms:.2f} times as fast; actions {error:.1e} apart, of {AGREEMENT}")
+        sys.exit(not error < AGREEMENT)
+
+
+if __name__ == "__main__":
+    main()

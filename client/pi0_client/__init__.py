@@ -1,0 +1,25 @@
+"""The robot's side of pi0-serve. It needs numpy, grpcio, protobuf and pillow, and no torch."""
+
+from pi0_client.client import AsyncPolicyClient, PolicyClient
+from pi0_client.errors import (
+    InferenceFailed,
+    InvalidObservation,
+    PolicyError,
+    PolicyTimeout,
+    ServerUnavailable,
+)
+from pi0_client.replies import Camera, Chunk, Description, Timings
+
+__all__ = [
+    "AsyncPolicyClient",
+    "Camera",
+    "Chunk",
+    "Description",
+    "InferenceFailed",
+    "InvalidObservation",
+    "PolicyClient",
+    "PolicyError",
+    "PolicyTimeout",
+    "ServerUnavailable",
+    "Timings",
+]

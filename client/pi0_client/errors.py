@@ -1,0 +1,25 @@
+"""Why there is no chunk. The client stays usable after each of these."""
+
+
+class PolicyError(Exception):
+    """The base of every error that the client raises."""
+
+
+class InvalidObservation(PolicyError, ValueError):
+    """The observation was refused, and would be again."""
+
+
+class InferenceFailed(PolicyError):
+    """The server failed on this request, or the model's actions were not finite."""
+
+
+class ServerUnavailable(PolicyError, ConnectionError):
+    """No server was ready in time, or the connection broke."""
+
+
+class PolicyTimeout(PolicyError, TimeoutError):
+    """The server did not answer in time."""
+
+
+class Superseded(PolicyError):
+    """A newer request on the same stream took this one's place."""

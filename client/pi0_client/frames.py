@@ -1,0 +1,83 @@
+"""Camera frames: reading what callers pass, and the resize rule that the server shares."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pi0_client.errors import InvalidObservation
+
+
+def as_array(value: Any, what: str) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # a torch tensor, on any device
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidObservation(f"{what} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "uif":
+        raise InvalidObservation(
+            f"{what} must be an array of numbers, not {type(value).__name__} of {array.dtype}"
+        )
+    return array
+
+
+def as_pixels(frame: Any, camera: str) -> NDArray[np.uint8]:
+    """[height, width, 3] from an array, tensor or PIL image, with channels first or last."""
+    what = f"the frame of camera {camera!r}"
+    if getattr(frame, "mode", None) in ("L", "P", "CMYK", "YCbCr", "HSV", "LAB"):
+        frame = frame.convert("RGB")
+    array = as_array(frame, what)
+    if array.ndim == 3 and array.shape[2] not in (3, 4) and array.shape[0] in (3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or array.shape[2] not in (3, 4) or array.size == 0:
+        raise InvalidObservation(f"{what} has shape {array.shape}, expected (height, width, 3)")
+    array = array[..., :3]
+    if array.dtype == np.uint8:
+        return array
+    low, high = array.min(), array.max()
+    if array.dtype.kind == "f" and -1e-3 <= low <= high <= 1 + 1e-3:
+        array = np.rint(array * np.float32(255))
+    elif not (array.dtype.kind == "i" and 0 <= low <= high <= 255):  # such as from nested lists
+        raise InvalidObservation(
+            f"{what} is {array.dtype} in {low:g}..{high:g}, expected uint8, or floats in 0..1"
+        )
+    return array.astype(np.uint8)
+
+
+def fitted_shape(height: int, width: int, side: int) -> tuple[int, int]:
+    # In this order, as in training: for some sizes the long side comes out one short of `side`.
+    ratio = max(width / side, height / side)
+    fitted = int(height / ratio), int(width / ratio)
+    if 0 in fitted:
+        raise InvalidObservation(f"a frame of {height}x{width} is too narrow to fit {side} pixels")
+    return fitted
+
+
+def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[Any]:
+    """Fit a frame inside a square: bilinear, with no antialiasing and no rounding."""
+    shape = fitted_shape(pixels.shape[0], pixels.shape[1], side)
+    if shape == pixels.shape[:2]:
+        return pixels
+    above, below, down = _neighbours(pixels.shape[0], shape[0])
+    left, right, across = _neighbours(pixels.shape[1], shape[1])
+    # Only the sampled pixels become floats, so the cost hardly grows with the frame.
+    rows = pixels[np.concatenate([above, below])].reshape(2, shape[0], -1)
+    start, stop = (rows.take((3 * x[:, None] + np.arange(3)).ravel(), 2) for x in (left, right))
+    upper, lower = _blend(start, stop, np.repeat(across, 3))
+    return _blend(upper, lower, down[:, None]).reshape(*shape, 3)
+
+
+def _neighbours(size: int, fitted: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    centres = np.maximum((np.arange(fitted) + 0.5) * (size / fitted) - 0.5, 0)
+    before = centres.astype(np.intp)
+    return before, np.minimum(before + 1, size - 1), (centres - before).astype(np.float32)
+
+
+def _blend(start: NDArray[Any], stop: NDArray[Any], share: NDArray[Any]) -> NDArray[np.float32]:
+    blended = stop.astype(np.float32)
+    blended -= start
+    blended *= share
+    blended += start
+    return blended

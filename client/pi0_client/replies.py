@@ -1,0 +1,114 @@
+"""What the server says, as plain Python values."""
+
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pi0_client.errors import InferenceFailed, InvalidObservation, Superseded
+from pi0_proto import policy_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Camera:
+    key: str
+    names: tuple[str, ...]  # every name that it may be sent by
+    use: str  # "required", "optional", "empty" (trained without it) or "ignored"
+
+
+@dataclass(frozen=True)
+class Description:
+    """The policy's interface. policy.proto explains each field."""
+
+    policy: str
+    fingerprint: str
+    cameras: tuple[Camera, ...]
+    image_size: int
+    resize_rule: str
+    state_dim: int
+    state_names: tuple[str, ...]
+    action_dim: int
+    action_names: tuple[str, ...]
+    horizon: int
+    n_action_steps: int
+    control_hz: float | None
+    noise_dim: int
+    raw_units: bool
+    max_message_bytes: int
+    max_frame_pixels: int
+    max_prompt_bytes: int
+    max_prompt_tokens: int
+    engine: str
+
+
+@dataclass(frozen=True)
+class Timings:
+    prepare_ms: float
+    queue_ms: float
+    vision_ms: float
+    prefix_ms: float
+    denoise_ms: float
+    total_ms: float
+    batch_size: int
+
+    @property
+    def model_ms(self) -> float:
+        return self.vision_ms + self.prefix_ms + self.denoise_ms
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    actions: NDArray[np.float32]  # [horizon, action_dim], in robot units
+    masked_cameras: tuple[str, ...]
+    fingerprint: str
+    timings: Timings
+
+
+_TIMINGS = attrgetter(*(field.name for field in fields(Timings)))
+
+
+def read_description(message: pb.DescribeResponse) -> Description:
+    values = {
+        name: getattr(part, name)
+        for part in (message, message.limits)
+        for name in part.DESCRIPTOR.fields_by_name
+    }
+    values.update(
+        cameras=tuple(
+            Camera(camera.key, tuple(camera.names), _enum_name(pb.CameraUse, camera.use))
+            for camera in message.cameras
+        ),
+        resize_rule=_enum_name(pb.ResizeRule, message.resize_rule),
+        state_names=tuple(message.state_names),
+        action_names=tuple(message.action_names),
+        control_hz=message.control_hz or None,
+    )
+    return Description(**{field.name: values[field.name] for field in fields(Description)})
+
+
+def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
+    """Raise the response's error, if it has one."""
+    if response.HasField("superseded"):
+        raise Superseded("a newer request took this one's place")
+    if response.error.code == pb.ERROR_CODE_INVALID_OBSERVATION:
+        raise InvalidObservation(response.error.message)
+    if not response.HasField("chunk"):
+        raise InferenceFailed(response.error.message or "the server sent no chunk")
+    chunk, shape = response.chunk, (description.horizon, description.action_dim)
+    actions = np.array(chunk.actions.values, np.float32)
+    if actions.size != shape[0] * shape[1] or not np.isfinite(actions).all():
+        raise InferenceFailed(f"the server's chunk is not {shape} finite values")
+    return Chunk(
+        actions.reshape(shape),
+        tuple(chunk.masked_cameras),
+        chunk.fingerprint,
+        Timings(*_TIMINGS(chunk.timings)),
+    )
+
+
+def _enum_name(enum: Any, value: int) -> str:
+    """RESIZE_RULE_BILINEAR is "bilinear". A value from a newer server is "unspecified"."""
+    name: str = enum.Name(value if value in enum.values() else 0)
+    return name.split("_", 2)[2].lower()

@@ -1,0 +1,1 @@
+"""Stubs generated from pi0/v1/policy.proto by `make stubs`."""

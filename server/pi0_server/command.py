@@ -1,0 +1,57 @@
+"""From the command line to an exit status."""
+
+import logging
+import os
+import sys
+from functools import partial
+from typing import NoReturn
+
+import uvloop
+from pydantic import ValidationError
+
+from pi0_model.errors import SetupError
+from pi0_server.policy import Policy
+from pi0_server.server import serve
+from pi0_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def run() -> NoReturn:
+    try:
+        settings = Settings(_cli_parse_args=True)  # type: ignore[call-arg]
+    except ValidationError as error:
+        problems = (f"--{str(e['loc'][0]).replace('_', '-')}: {e['msg']}" for e in error.errors())
+        _exit(2, f"{'; '.join(problems)} (see --help)")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("pi0_model", "pi0_server"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+    try:
+        if settings.check:
+            from pi0_server.loading import check_checkpoint
+
+            print(check_checkpoint(settings))
+        else:
+            address = (settings.host, settings.port, settings.metrics_port)
+            uvloop.run(serve(partial(_load, settings), *address))
+    except Exception as error:
+        log.debug("the cause of the exit", exc_info=True)
+        _exit(
+            1, str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+        )
+    except KeyboardInterrupt:
+        _exit(130)
+    _exit(0)
+
+
+def _load(settings: Settings) -> Policy:
+    from pi0_server.loading import load_policy  # torch takes seconds: let the probes answer first
+
+    return load_policy(settings)
+
+
+def _exit(status: int, message: str | None = None) -> NoReturn:
+    if message:
+        print(f"pi0-serve: error: {message}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(status)  # the engine's thread cannot be interrupted, and may be compiling for minutes

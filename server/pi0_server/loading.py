@@ -1,0 +1,53 @@
+"""From settings to a warm policy. The server's only use of torch."""
+
+import logging
+import time
+
+import torch
+
+from pi0_model.checkpoint.draft import recipe_table
+from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
+from pi0_model.engine.device import choose_device, choose_dtype
+from pi0_model.engine.startup import start_engine
+from pi0_model.transforms import Transforms
+from pi0_server.policy import Policy
+from pi0_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def load_policy(settings: Settings) -> Policy:
+    device = choose_device(settings.device)
+    checkpoint = _open(settings)
+    recipe = checkpoint.recipe
+    dtype = choose_dtype(settings.dtype, device, checkpoint.sizes)
+    log.info("loading %s from %s: %s on %s", recipe.policy, checkpoint.folder, dtype, device)
+    started = time.monotonic()
+    model, fingerprint = checkpoint.load_model(device, dtype)
+    log.info("weights loaded in %.1f s; fingerprint %s", time.monotonic() - started, fingerprint)
+    if recipe.raw_units:
+        log.warning("raw_units is set: states and actions are not in any robot's units")
+    engine = start_engine(model, recipe, compile=settings.compile, max_batch=settings.max_batch)
+    return Policy(Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer), engine, fingerprint)
+
+
+def check_checkpoint(settings: Settings) -> str:
+    checkpoint = _open(settings)
+    # Reads and checks every tensor, but keeps none.
+    model, fingerprint = checkpoint.load_model(torch.device("meta"), torch.float32)
+    return (
+        f"{'checkpoint':<22}{checkpoint.folder}\n"
+        f"{'fingerprint':<22}{fingerprint}\n"
+        f"{'parameters in use':<22}{sum(p.numel() for p in model.parameters()):,}\n"
+        f"{'tokenizer':<22}{checkpoint.tokenizer.path}\n\n"
+        f"{recipe_table(checkpoint.recipe, checkpoint.origins)}"
+    )
+
+
+def _open(settings: Settings) -> Checkpoint:
+    return open_checkpoint(
+        settings.checkpoint,
+        tokenizer=settings.tokenizer,
+        recipe_file=settings.recipe,
+        num_steps=settings.num_steps,
+    )

@@ -1,0 +1,51 @@
+"""Prometheus metrics. No label takes a value from a client."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from pi0_proto import policy_pb2 as pb
+
+_STAGES = ("prepare", "queue", "vision", "prefix", "denoise", "total")
+_OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed")
+_SECONDS = (
+    *(0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),
+    *(0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
+)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="pi0", registry=registry)
+        self.ready = Gauge("pi0_ready", "1 while the policy is served.", registry=registry)
+        self.policy = Info("pi0_policy", "The live checkpoint and engine.", registry=registry)
+        self.streams = Gauge("pi0_streams", "Open Infer streams.", registry=registry)
+        requests = Counter("pi0_requests", "Answered requests.", ["outcome"], registry=registry)
+        self._requests = {outcome: requests.labels(outcome) for outcome in _OUTCOMES}
+        stages = Histogram(
+            "pi0_stage_seconds", "A chunk's time in each stage.", ["stage"],
+            buckets=_SECONDS, registry=registry,
+        )  # fmt: skip
+        self._stages = {f"{stage}_ms": stages.labels(stage) for stage in _STAGES}
+        self._batch_size = Histogram(
+            "pi0_batch_size", "The size of the batch that each chunk was in.",
+            buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry,
+        )  # fmt: skip
+
+    def count(self, response: pb.InferResponse) -> None:
+        outcome = str(response.WhichOneof("outcome"))
+        if outcome == "error":
+            outcome = pb.ErrorCode.Name(response.error.code).removeprefix("ERROR_CODE_").lower()
+        self._requests[outcome].inc()
+        if outcome == "chunk":
+            for name, histogram in self._stages.items():
+                histogram.observe(getattr(response.chunk.timings, name) / 1e3)
+            self._batch_size.observe(response.chunk.timings.batch_size)

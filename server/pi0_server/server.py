@@ -1,0 +1,114 @@
+"""The life of the process: listen, load, serve, stop."""
+
+import asyncio
+import gc
+import logging
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from pi0_model.errors import SetupError
+from pi0_server.dispatcher import Dispatcher
+from pi0_server.metrics import Metrics
+from pi0_server.policy import MAX_MESSAGE_BYTES, Policy
+from pi0_server.probes import ProbeServer
+from pi0_server.service import SERVICE_NAME, PolicyService
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = (
+    # By default a second server could bind the same port, and take some of this one's robots.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+)
+_GRACE_SECONDS = 1.0
+
+
+class Server:
+    """Both ports answer from `listen` on, and say "not ready" until `run` has its policy."""
+
+    def __init__(self) -> None:
+        self._metrics = Metrics()
+        self._service = PolicyService(self._metrics)
+        self._health = health.aio.HealthServicer()
+        self._grpc = grpc.aio.server(handlers=[self._service.handler()], options=_OPTIONS)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, self._grpc)
+
+    async def listen(self, host: str, port: int, metrics_port: int) -> None:
+        host = host.strip("[]")
+        prefix = f"[{host}]" if ":" in host else host
+        try:
+            self.address = f"{prefix}:{self._grpc.add_insecure_port(f'{prefix}:{port}')}"
+        except RuntimeError:
+            raise SetupError(
+                f"cannot listen on {prefix}:{port}: the port is in use (choose another --port), "
+                "or --host is not an address of this machine"
+            ) from None
+        try:
+            self._probes = ProbeServer(host, metrics_port, self._metrics.registry)
+        except OSError as error:
+            raise SetupError(
+                f"cannot listen on {prefix}:{metrics_port}: {error.strerror} (see --metrics-port)"
+            ) from None
+        self.metrics_url = f"http://{prefix}:{self._probes.server_port}"
+        await self._set_ready(False)
+        await self._grpc.start()
+        log.info("listening on %s, with metrics and probes at %s", self.address, self.metrics_url)
+
+    async def run(self, load: Callable[[], Policy]) -> None:
+        """Serve until cancelled, or until the device fails."""
+        started = time.monotonic()
+        # One thread owns compilation, graph capture and replay.
+        engine_thread = ThreadPoolExecutor(1, "engine")
+        try:
+            policy = await asyncio.wrap_future(engine_thread.submit(load))
+            gc.freeze()  # or a full collection would walk torch's objects in mid-request
+            dispatcher = Dispatcher(policy.engine, engine_thread)
+            self._service.open(policy, dispatcher)
+            described = policy.describe()
+            self._metrics.policy.info(
+                {label: getattr(described, label) for label in ("policy", "fingerprint", "engine")}
+            )
+            await self._set_ready(True)
+            log.info("ready on %s after %.1f s", self.address, time.monotonic() - started)
+            await dispatcher.run()
+        except Exception:
+            self._probes.passing["/healthz"] = False
+            raise
+        finally:
+            await self._set_ready(False)
+            await self._grpc.stop(_GRACE_SECONDS)
+            self._probes.close()
+            engine_thread.shutdown(wait=False)
+
+    async def _set_ready(self, ready: bool) -> None:
+        self._probes.passing["/readyz"] = ready
+        self._metrics.ready.set(ready)
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE_NAME):
+            await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+
+async def serve(load: Callable[[], Policy], host: str, port: int, metrics_port: int) -> None:
+    """Until SIGTERM or SIGINT."""
+    server = Server()
+    await server.listen(host, port, metrics_port)
+    running = asyncio.create_task(server.run(load))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    try:
+        await running
+    except asyncio.CancelledError:
+        log.info("stopped")

@@ -1,0 +1,53 @@
+"""Every setting, as a flag or as a PI0_* environment variable."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    """Serve a π0 or π0.5 checkpoint over gRPC.
+
+    Each flag is also an environment variable, such as PI0_METRICS_PORT. A flag wins.
+    """
+
+    model_config = SettingsConfigDict(
+        env_prefix="PI0_",
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        frozen=True,
+        cli_prog_name="pi0-serve",
+        cli_kebab_case=True,
+        cli_implicit_flags=True,
+        cli_hide_none_type=True,
+    )
+
+    checkpoint: str = Field(min_length=1, description="A LeRobot folder, or a Hub id[@revision].")
+    tokenizer: str | None = Field(
+        None,
+        description="A .model file, its URL, or a Hugging Face folder. Unset: the checkpoint's "
+        "own, or else PaliGemma's is downloaded.",
+    )
+    recipe: Path | None = Field(None, description="A JSON file that overrides recipe fields.")
+    check: bool = Field(False, description="Read the checkpoint, print its recipe and exit.")
+    num_steps: int | None = Field(None, description="Denoising steps. Unset: the checkpoint's.")
+
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="For the large matrix products. auto is bfloat16 where that is faster."
+    )
+    compile: bool | None = Field(
+        None, description="Use torch.compile and CUDA graphs. Unset: on a GPU, but not on a CPU."
+    )
+    max_batch: int | None = Field(
+        None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."
+    )
+
+    host: str = Field("127.0.0.1", description="The address that both ports listen on.")
+    port: int = Field(50051, ge=0, le=65535, description="gRPC. 0 takes a free port.")
+    metrics_port: int = Field(9464, ge=0, le=65535, description="/metrics, /healthz and /readyz.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug adds the traceback of a failed start."
+    )

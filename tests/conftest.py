@@ -1,0 +1,160 @@
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+import threading
+
+import pytest
+import uvloop
+from hypothesis import settings
+from safetensors.torch import load_file, save_file
+
+from pi0_model.checkpoint.load import open_checkpoint
+from pi0_server.loading import load_policy
+from pi0_server.server import Server
+from pi0_server.settings import Settings
+from tests import reference
+from tests.server_process import http_get
+from tests.waiting import wait_until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["HF_HUB_OFFLINE"] = "1"  # a test that wants a download serves it from loopback
+
+
+class EditableCheckpoint:
+    def __init__(self, name, folder):
+        self.folder = shutil.copytree(reference.checkpoint(name), folder)
+
+    @contextlib.contextmanager
+    def json(self, name="config.json"):
+        document = json.loads((self.folder / name).read_text())
+        yield document
+        (self.folder / name).write_text(json.dumps(document))
+
+    @contextlib.contextmanager
+    def step(self, name):
+        after = name.startswith(("unnormalizer", "absolute"))
+        with self.json(f"policy_{'post' if after else 'pre'}processor.json") as processor:
+            yield next(step for step in processor["steps"] if step["registry_name"] == name)
+
+    @contextlib.contextmanager
+    def tensors(self, pattern="model.safetensors"):
+        (path,) = self.folder.glob(pattern)
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        yield tensors
+        save_file(tensors, path)
+
+    def write_recipe(self, **values):
+        (self.folder / "recipe.json").write_text(json.dumps(values))
+
+    def open(self, **options):
+        return open_checkpoint(
+            str(self.folder), **{"tokenizer": str(reference.TOKENIZER)} | options
+        )
+
+
+@pytest.fixture
+def editable(tmp_path):
+    numbers = itertools.count()
+    return lambda name="lerobot_pi0": EditableCheckpoint(name, tmp_path / f"copy{next(numbers)}")
+
+
+@pytest.fixture(scope="session")
+def make_policy(tmp_path_factory):
+    def make(name="lerobot_pi0", recipe=None, **options):
+        file = tmp_path_factory.mktemp("recipe") / "recipe.json"
+        file.write_text(json.dumps(recipe or {}))
+        options = {
+            "checkpoint": str(reference.checkpoint(name)),
+            "tokenizer": str(reference.TOKENIZER),
+            "device": "cpu",
+        } | options
+        return load_policy(Settings(recipe=file, **options))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def policy(make_policy):
+    return make_policy(recipe={"rope_frequencies": "exact"}, max_batch=4)
+
+
+@pytest.fixture(scope="session")
+def case():
+    """An observation for `policy`, with LeRobot's answer."""
+    return reference.cases("lerobot_pi0")["all_cameras"]
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """Run a real server, on real sockets, on a thread of this process."""
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def start(load, port):
+        server = Server()
+        await server.listen("127.0.0.1", port, 0)
+        server.task = asyncio.create_task(server.run(load))
+        return server
+
+    async def stop(server):
+        server.task.cancel()
+        await asyncio.wait([server.task])
+
+    @contextlib.contextmanager
+    def serving(policy, port=0):
+        load = policy if callable(policy) else lambda: policy
+        server = asyncio.run_coroutine_threadsafe(start(load, port), loop).result()
+        try:
+            if not callable(policy):
+                wait_until(lambda: http_get(f"{server.metrics_url}/readyz")[0] == 200)
+            yield server
+        finally:
+            asyncio.run_coroutine_threadsafe(stop(server), loop).result()
+
+    return serving
+
+
+@pytest.fixture(scope="session")
+def server(serve, policy):
+    with serve(policy) as running:
+        yield running
+
+
+class HeldEngine:
+    """The real engine, behind a gate that a test can close, and with failures on demand."""
+
+    def __init__(self, engine):
+        self._engine = engine
+        self.gate = threading.Event()
+        self.gate.set()
+        self.batches = []
+        self.failures = []
+        self.device_is_dead = False
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def run(self, items):
+        self.batches.append(len(items))
+        assert self.gate.wait(60)
+        if self.failures:
+            raise self.failures.pop()
+        return self._engine.run(items)
+
+    def check_device(self):
+        if self.device_is_dead:
+            raise RuntimeError("CUDA error: an illegal memory access")
+
+
+@pytest.fixture
+def held(serve, policy):
+    engine = HeldEngine(policy.engine)
+    with serve(dataclasses.replace(policy, engine=engine)) as running:
+        running.engine = engine
+        yield running
+        engine.gate.set()
