@@ -79,7 +79,7 @@ GREY = np.full((64, 64, 3), 99, np.uint8)
 BAD_REQUESTS = {
     "not finite at index 3": lambda r: r.state.__setitem__(3, np.nan),
     "not finite at index 5": lambda r: r.state.__setitem__(5, np.inf),  # a constant dimension
-    "past 1e+09": lambda r: r.state.__setitem__(0, 1e30),
+    "past 1e+12": lambda r: r.state.__setitem__(0, 1e30),
     "13 values, expected 14": lambda r: r.state.pop(),
     "15 values, expected 14": lambda r: r.state.append(0),
     "no camera image": lambda r: r.ClearField("frames"),

@@ -20,7 +20,7 @@ from pi0_model.tokenizer import Tokenizer
 
 MAX_PROMPT_BYTES = 16_384
 # Far larger values overflow inside the network's norms, which then give a quiet zero.
-_STATE_LIMIT, _NOISE_LIMIT = 1e9, 1e3
+_STATE_LIMIT, _NOISE_LIMIT = 1e12, 1e3
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
