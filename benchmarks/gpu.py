@@ -47,12 +47,12 @@ def open_reference(name: str) -> Checkpoint:
 def check_against_lerobot(report: Report, name: str, device: torch.device, dtype: str) -> None:
     """Every reference case, on the path that a GPU serves from by default."""
     checkpoint = open_reference(name)
-    model, _ = checkpoint.load_model(device, getattr(torch, dtype))
     errors = []
     for steps in {case.num_steps for case in reference.cases(name).values()}:
         cases = [case for case in reference.cases(name).values() if case.num_steps == steps]
         recipe = replace(checkpoint.recipe, num_steps=steps, **reference.AS_UPSTREAM)
         transforms = Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer)
+        model, _ = checkpoint.load_model(device, getattr(torch, dtype))
         startup = Startup(model, recipe, max_batch=1)
         engine = startup.verified(startup.plans(compile=None)[0])
         for case in cases:
@@ -111,7 +111,9 @@ def check_and_time(report: Report, kind: str, device: torch.device, tiny: bool) 
 
     mixed = [replace(item, images=item.images[: 3 - i % 3]) for i, item in enumerate(items)]
     replayed = engine.run(mixed).actions
-    plain = np.stack([startup.sampler.sample(item) for item in mixed])
+    sampler = Sampler(checkpoint.load_model(device, torch.bfloat16)[0], checkpoint.recipe)
+    plain = np.stack([sampler.sample(item) for item in mixed])
+    del sampler
     worst = max(map(reference.relative_error, replayed, plain))
     report.check("a mixed batch against the plain path", worst, reference.TOLERANCE["bfloat16"])
     poisoned = replace(mixed[0], noise=mixed[0].noise * np.nan)

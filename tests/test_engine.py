@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pi0_model.checkpoint.load import open_checkpoint
-from pi0_model.engine import compiled, startup
+from pi0_model.engine import compiled, onednn, startup
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.device import choose_device
 from pi0_model.engine.probes import make_probe
@@ -66,16 +66,26 @@ def test_compiling_after_warm_up_is_an_error():
         engine.run([make_probe(recipe, model.sizes, 1, 5)])
 
 
+def test_the_cpus_attention_for_wide_heads():
+    torch.manual_seed(0)
+    queries, cache = torch.randn(2 * 3, 4 * 256), torch.randn(2, 2, 30, 256)
+    for first in (None, torch.tensor([0, 0, 7])):
+        arguments = (queries, cache, first, torch.tensor([30, 11]))
+        torch.testing.assert_close(onednn.OPS.attend(*arguments), PLAIN.attend(*arguments))
+
+
+def slightly_wrong(ops):
+    return dataclasses.replace(ops, gated_mlp=lambda *arguments: ops.gated_mlp(*arguments) * 1.05)
+
+
 def test_a_compiled_path_that_disagrees_is_refused(monkeypatch):
-    wrong = dataclasses.replace(PLAIN, gated_mlp=lambda *args: PLAIN.gated_mlp(*args) * 1.05)
-    monkeypatch.setattr(compiled, "compile_ops", lambda: wrong)
+    monkeypatch.setattr(compiled, "compile_ops", lambda: slightly_wrong(PLAIN))
     with pytest.raises(SetupError, match=r"differs from the plain one.*--no-compile"):
         startup.start_engine(*load("lerobot_pi0"), compile=True)
 
 
 def test_a_default_path_that_disagrees_gives_way_to_the_plain_one(monkeypatch, caplog):
-    real = torch.ops.mkldnn._linear_pointwise
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *args: real(*args) * 1.05)
+    monkeypatch.setattr(onednn, "OPS", slightly_wrong(onednn.OPS))
     model, recipe = load("lerobot_pi0")
     engine, item = startup.start_engine(model, recipe), make_probe(recipe, model.sizes, 2, 9)
     assert engine.plan.name == "eager"

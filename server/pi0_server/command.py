@@ -23,6 +23,8 @@ def run() -> NoReturn:
     except ValidationError as error:
         problems = (f"--{str(e['loc'][0]).replace('_', '-')}: {e['msg']}" for e in error.errors())
         _exit(2, f"{'; '.join(problems)} (see --help)")
+    # Huge pages for torch's large CPU tensors, which otherwise spend seconds in page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("pi0_model", "pi0_server"):
         logging.getLogger(package).setLevel(settings.log_level.upper())

@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pi0_model.engine import compiled
+from pi0_model.engine import compiled, onednn
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.engine import Engine, Plan
-from pi0_model.engine.prepack import can_prepack, prepack, unpack
 from pi0_model.engine.probes import probe_for, relative_error
 from pi0_model.engine.workspace import Workspace
 from pi0_model.errors import SetupError
@@ -73,7 +72,7 @@ class Startup:
     def plans(self, compile: bool | None) -> list[Callable[[], Plan]]:
         """What to try, fastest first."""
         eager = [self.eager]
-        if can_prepack(self.sampler.device, self.sampler.dtype):
+        if onednn.is_available(self.sampler.device, self.sampler.dtype):
             eager.insert(0, self.prepacked)
         if compile is False or (compile is None and not self._on_gpu):
             return list(eager)
@@ -85,12 +84,12 @@ class Startup:
         return [*fast] if compile else [*fast, *eager]
 
     def eager(self) -> Plan:
-        unpack(self._model)
+        onednn.unpack(self._model)
         return Plan("eager")
 
     def prepacked(self) -> Plan:
-        prepack(self._model)
-        return Plan("eager, prepacked weights")
+        onednn.pack(self._model.vision, self._model.language, self._model.expert)
+        return Plan("eager, prepacked weights", ops=onednn.OPS)
 
     def compiled(self) -> Plan:
         vision_block = compiled.compile_function(VisionBlock.forward)

@@ -50,15 +50,22 @@ def project_qkv(normed: Tensor, weight: Tensor, rope: Tensor, cache: Tensor) -> 
     return rotated[:, :-1].flatten(1).contiguous()
 
 
+def visible_slots(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    """Token t of batch entry b sees from slot first[t], or 0, up to end[b].
+
+    The result broadcasts to [batch, tokens * heads, slots].
+    """
+    slot = torch.arange(cache.shape[2], device=cache.device)
+    seen = slot < end[:, None, None]
+    if first is None:
+        return seen
+    return seen & (slot >= first.repeat_interleave(queries.shape[1] // cache.shape[3])[:, None])
+
+
 def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
-    """Token t of batch entry b attends to the slots from first[t], or 0, up to end[b]."""
-    _, batch, slots, head_dim = cache.shape
-    slot = torch.arange(slots, device=cache.device)
-    seen = slot < end[:, None, None, None]
-    if first is not None:
-        seen = seen & (slot >= first.repeat_interleave(queries.shape[1] // head_dim)[:, None])
     # With one key/value head, the query heads fold into rows.
-    rows = queries.view(batch, 1, -1, head_dim)
+    rows = queries.view(cache.shape[1], 1, -1, cache.shape[3])
+    seen = visible_slots(queries, cache, first, end)[:, None]
     attended = F.scaled_dot_product_attention(rows, cache[0, :, None], cache[1, :, None], seen)
     return attended.reshape_as(queries)
 

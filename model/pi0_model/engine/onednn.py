@@ -1,0 +1,74 @@
+"""The CPU's fast path: weights in oneDNN's blocked layout, and operations that suit it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pi0_model.network import ops
+from pi0_model.network.model import Pi0
+
+_WIDE_HEAD = 128
+
+
+class _GateAndUp(NamedTuple):
+    """Packed apart, so that the GELU and the multiplication fuse into the two products."""
+
+    gate: Tensor
+    up: Tensor
+
+
+def is_available(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def pack(*towers: nn.Module) -> None:
+    """In place, since there is no room for two copies."""
+    for name, layer in _layers(*towers):
+        parts = _take_weight(layer).chunk(2 if name.endswith("gate_up") else 1)
+        packed = [torch.ops.mkldnn._reorder_linear_weight(part, 256) for part in parts]
+        vars(layer)["weight"] = _GateAndUp(*packed) if len(packed) == 2 else packed[0]
+
+
+def unpack(model: Pi0) -> None:
+    for _, layer in _layers(model.vision, model.language, model.expert):
+        layer.weight = nn.Parameter(_take_weight(layer), requires_grad=False)
+
+
+def _layers(*towers: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
+    for tower in towers:
+        for name, layer in tower.named_modules():
+            if name.startswith("blocks.") and isinstance(layer, nn.Linear):
+                yield name, layer
+
+
+def _take_weight(layer: nn.Linear) -> Tensor:
+    weight: Tensor | _GateAndUp = layer.weight
+    del layer.weight
+    if isinstance(weight, _GateAndUp):
+        return torch.cat([weight.gate.to_dense(), weight.up.to_dense()])
+    return weight.to_dense()
+
+
+def _gated_mlp(normed: Tensor, weight: _GateAndUp) -> Tensor:
+    product = torch.ops.mkldnn._linear_pointwise
+    gate = product(normed, weight.gate, None, "gelu", [], "tanh")
+    hidden: Tensor = product.binary(normed, gate, weight.up, None, "mul")
+    return hidden
+
+
+def _attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    """For wide heads, oneDNN's products outrun the ones inside torch's fused attention."""
+    _, batch, _, head_dim = cache.shape
+    if head_dim < _WIDE_HEAD:
+        return ops.attend(queries, cache, first, end)
+    scores = (queries * head_dim**-0.5).view(batch, -1, head_dim) @ cache[0].mT
+    seen = ops.visible_slots(queries, cache, first, end)
+    scores += torch.where(seen, 0, torch.finfo(scores.dtype).min).to(scores.dtype)
+    return (scores.softmax(-1) @ cache[1]).view_as(queries)
+
+
+OPS = ops.Ops(attend=_attend, gated_mlp=_gated_mlp)
