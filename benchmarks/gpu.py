@@ -98,9 +98,9 @@ def check_and_time(report: Report, kind: str, device: torch.device, tiny: bool) 
     transforms = Transforms(checkpoint.recipe, checkpoint.sizes, checkpoint.tokenizer)
     images, state, prompt = full_size.observation(kind).values()
     frames = [*images.values(), *images.values()]
-    largest = engine.batch_sizes[-1]
+    largest = engine.max_batch
     items = [transforms.prepare(frames[:3], state, prompt, seed=i) for i in range(largest)]
-    for size in engine.batch_sizes:
+    for size in engine.buckets.batches:
         time_engine(f"3 cameras, {len(items[0].tokens)} tokens", engine, items[:size], repeats)
     for cameras in (2, 1):
         item = transforms.prepare(frames[:cameras], state, prompt)

@@ -42,11 +42,11 @@ class Case:
     def noise(self):
         return self.expected["noise"]
 
-    def prepare(self, transforms):
+    def prepare(self, transforms, **rtc):
         """The model's input, from unrounded pixels."""
         names = transforms.cameras.match(self.images).values()
         frames = [resize(self.images[name], transforms.recipe.image_size) for name in names]
-        return transforms.prepare(frames, self.state, self.prompt, self.noise)
+        return transforms.prepare(frames, self.state, self.prompt, self.noise, **rtc)
 
     def error(self, actions):
         assert actions.shape == self.expected["actions"].shape

@@ -59,9 +59,9 @@ def test_gated_mlp(tile):
 
 
 @pytest.mark.parametrize("splits", [1, 8])
-@pytest.mark.parametrize("adaptive", [False, True])
-def test_close_branch(splits, adaptive):
-    gate, scale, shift = torch.randn(3, WIDTH)
+@pytest.mark.parametrize(("adaptive", "per_row"), [(False, False), (True, False), (True, True)])
+def test_close_branch(splits, adaptive, per_row):
+    gate, scale, shift = torch.randn(3, 19, WIDTH) if per_row else torch.randn(3, WIDTH)
     arguments = (torch.randn(19, 192), torch.randn(WIDTH, 192), torch.randn(19, WIDTH))
     arguments += (gate, scale, shift) if adaptive else (None, scale, None)
     actual = launch.close_branch(Tile(16, 32, 32, 2, splits=splits), *arguments)

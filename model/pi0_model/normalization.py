@@ -17,6 +17,7 @@ class Normalizer:
         first, second = (np.array(getattr(statistics, n), np.float32) for n in STATISTICS_FOR[mode])
         self._origin: Floats = first
         self._spread: Floats = second
+        self._flat = second == (0 if mode == "mean_std" else first)
         if mode != "mean_std":
             self._spread = np.where(second == first, self._eps, second - first)
 
@@ -34,6 +35,14 @@ class Normalizer:
         if self._mode == "mean_std":
             return y * self._spread + self._origin
         return (y + 1) * self._spread / 2 + self._origin
+
+    def undo_to_robot(self, x: Floats) -> Floats:
+        """The inverse of `to_robot`, which `to_model` is not. A flat dimension gets its one value."""
+        if self._mode == "identity":
+            return x
+        scaled = np.divide(x - self._origin, self._spread, out=np.zeros_like(x), where=~self._flat)
+        inverse: Floats = scaled if self._mode == "mean_std" else 2 * scaled - 1
+        return inverse
 
 
 def constant_dimensions(statistics: Statistics) -> dict[int, float]:

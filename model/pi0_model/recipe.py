@@ -7,6 +7,8 @@ from typing import Literal
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import PolicyKind
 
+RtcMode = Literal["guided", "exact", "trained", "off"]
+RtcSchedule = Literal["linear", "exp", "ones", "zeros"]
 Normalization = Literal["identity", "mean_std", "min_max", "quantiles", "quantile10"]
 Vector = tuple[float, ...]
 
@@ -77,6 +79,14 @@ class Recipe:
     max_period: float = 4.0
     rope_frequencies: Literal["exact", "bfloat16"] = "exact"
 
+    rtc_mode: RtcMode = "guided"
+    rtc_schedule: RtcSchedule = "exp"
+    rtc_max_guidance_weight: float = 10.0
+    rtc_execution_horizon: int | None = (
+        None  # the steps that are guided; all of the leftover if None
+    )
+    rtc_training_max_delay: int = 0
+
     def __post_init__(self) -> None:
         if problem := next(self._problems(), None):
             raise SetupError(problem)
@@ -89,6 +99,7 @@ class Recipe:
         positive = (
             *("image_size", "vision_heads", "state_dim", "action_dim", "normalization_eps"),
             *("n_action_steps", "control_hz", "min_period", "max_period", *UPPER_LIMITS),
+            *("rtc_max_guidance_weight", "rtc_execution_horizon"),
         )
         for name in positive:
             if (value := getattr(self, name)) is not None and value <= 0:
@@ -96,6 +107,8 @@ class Recipe:
         for name, limit in UPPER_LIMITS.items():
             if getattr(self, name) > limit:
                 yield f"{name} must be at most {limit}, not {getattr(self, name)}"
+        if self.rtc_mode == "trained" and self.rtc_training_max_delay <= 0:
+            yield "rtc_mode 'trained' needs a checkpoint trained with rtc_training_max_delay"
         if not self.model_cameras:
             yield "the checkpoint lists no camera"
         names = [name for camera in self.cameras for name in (camera.key, *camera.aliases)]

@@ -16,6 +16,7 @@ from pi0_model.errors import InferenceError, ObservationError
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.normalization import Floats, Normalizer, constant_dimensions
 from pi0_model.recipe import Recipe
+from pi0_model.rtc import Guide, make_guide, step_weights
 from pi0_model.tokenizer import Tokenizer
 
 MAX_PROMPT_BYTES = 16_384
@@ -51,6 +52,7 @@ class ModelInput:
     state: Floats  # [state width], normalised and padded
     noise: Floats  # [horizon, action width]
     robot_state: Floats  # as it was sent: the anchor of relative actions
+    guide: Guide | None = None
 
 
 class Transforms:
@@ -76,8 +78,14 @@ class Transforms:
         prompt: str,
         noise: Floats | None = None,
         seed: int | None = None,
+        leftover: Floats | None = None,
+        delay: int = 0,
     ) -> ModelInput:
-        """`frames` are already resized, and in the order that `cameras.match` gives."""
+        """`frames` are already resized, and in the order that `cameras.match` gives.
+
+        `leftover` is what the robot has not executed yet, in robot units, and `delay` is how many
+        of those steps it expects to execute before the answer comes.
+        """
         recipe = self.recipe
         normalized = self._normalize_state(state)
         state_token = np.zeros(self._sizes.state_width, np.float32)
@@ -89,6 +97,7 @@ class Transforms:
             state=state_token,
             noise=self._noise(noise, seed),
             robot_state=state,
+            guide=None if leftover is None else self._guide(leftover, delay, state),
         )
 
     def finish(self, item: ModelInput, model_actions: Floats) -> Floats:
@@ -100,6 +109,27 @@ class Transforms:
         if not np.isfinite(actions).all():
             raise InferenceError("the model's actions are not finite; check the state's units")
         return actions
+
+    def _guide(self, leftover: Floats, delay: int, state: Floats) -> Guide | None:
+        recipe = self.recipe
+        if len(leftover) > recipe.action_horizon or leftover.shape[1] != recipe.action_dim:
+            raise ObservationError(
+                f"the leftover has shape {leftover.shape}, expected at most "
+                f"{recipe.action_horizon} rows of {recipe.action_dim}"
+            )
+        if not np.abs(leftover).max(initial=0) < _STATE_LIMIT:
+            raise ObservationError(f"the leftover is not finite, or past {_STATE_LIMIT:g}")
+        if recipe.rtc_mode == "off":
+            return None
+        target = leftover.copy()
+        target[:, self._relative] -= state[self._relative]
+        target = self._actions.undo_to_robot(target).clip(-_NOISE_LIMIT, _NOISE_LIMIT)
+        if recipe.rtc_mode == "trained":
+            weights = np.ones(min(delay, len(target), recipe.rtc_training_max_delay), np.float32)
+        else:
+            end = min(len(target), recipe.rtc_execution_horizon or len(target))
+            weights = step_weights(recipe.rtc_schedule, delay, end)
+        return make_guide(target, weights, *self.noise_shape)
 
     def _normalize_state(self, state: Floats) -> Floats:
         if state.shape != (self.recipe.state_dim,):

@@ -50,4 +50,5 @@ def _open(settings: Settings) -> Checkpoint:
         tokenizer=settings.tokenizer,
         recipe_file=settings.recipe,
         num_steps=settings.num_steps,
+        rtc_mode=settings.rtc,
     )

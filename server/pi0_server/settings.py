@@ -6,6 +6,8 @@ from typing import Literal
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from pi0_model.recipe import RtcMode
+
 
 class Settings(BaseSettings):
     """Serve a π0 or π0.5 checkpoint over gRPC.
@@ -33,6 +35,9 @@ class Settings(BaseSettings):
     recipe: Path | None = Field(None, description="A JSON file that overrides recipe fields.")
     check: bool = Field(False, description="Read the checkpoint, print its recipe and exit.")
     num_steps: int | None = Field(None, description="Denoising steps. Unset: the checkpoint's.")
+    rtc: RtcMode | None = Field(
+        None, description="Real-time chunking. Unset: trained if the checkpoint was, else guided."
+    )
 
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
@@ -48,6 +53,9 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="The address that both ports listen on.")
     port: int = Field(50051, ge=0, le=65535, description="gRPC. 0 takes a free port.")
     metrics_port: int = Field(9464, ge=0, le=65535, description="/metrics, /healthz and /readyz.")
+    drain_seconds: float = Field(
+        10, ge=0, description="After SIGTERM, how long robots get to move to another replica."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug adds the traceback of a failed start."
     )

@@ -21,6 +21,11 @@ _RECIPE_FIELDS = {
     "min_period": "min_period",
     "max_period": "max_period",
 }
+_RTC_FIELDS = {
+    "prefix_attention_schedule": "rtc_schedule",
+    "max_guidance_weight": "rtc_max_guidance_weight",
+    "execution_horizon": "rtc_execution_horizon",
+}
 _FROM_2025 = ("resize_imgs_with_padding", "proj_width", "adapt_to_pi_aloha")
 # Read elsewhere in this reader, decided by the processor files or tensor shapes, or only for
 # training and LeRobot's own runtime.
@@ -64,6 +69,7 @@ def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
     )
     if names and len(names) == draft.get("action_dim"):
         draft.set("read", CONFIG, action_names=names)
+    _read_rtc(config, draft)
     if features(config, "input_features")[STATE].get("names"):
         draft.set("read", CONFIG, state_names=config["input_features"][STATE]["names"])
     return config
@@ -103,6 +109,19 @@ def apply_training_version(config: dict[str, Any], draft: Draft) -> None:
         image_border=-3.0 if is_04 else -1.0,
         prompt_state_width=config.get("max_state_dim", 32) if padded else 0,
     )
+
+
+def _read_rtc(config: dict[str, Any], draft: Draft) -> None:
+    if config.get("rtc_training_max_delay"):
+        draft.set("read", CONFIG, rtc_training_max_delay=config["rtc_training_max_delay"])
+    if draft.get("rtc_training_max_delay"):
+        draft.set("preset", "rtc_training_max_delay", rtc_mode="trained")
+    saved = convert(config.get("rtc_config") or {}, dict[str, Any], f"{CONFIG}: rtc_config")
+    if not saved.get("enabled"):
+        return
+    for key, field in _RTC_FIELDS.items():
+        if (value := saved.get(key)) is not None:
+            draft.set("read", CONFIG, **{field: value.lower() if isinstance(value, str) else value})
 
 
 def _refuse_other_policies(folder: Path, config: dict[str, Any]) -> None:

@@ -1,14 +1,15 @@
 """From a checkpoint's name to a recipe, a tokenizer and weights that are known to fit."""
 
 import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import torch
 
 from pi0_model.checkpoint import lerobot
-from pi0_model.checkpoint.draft import Draft, recipe_json
+from pi0_model.checkpoint.draft import Draft
 from pi0_model.checkpoint.layout import StoredTensor, infer_sizes
 from pi0_model.checkpoint.safetensors_file import read_weights
 from pi0_model.checkpoint.sources import find_checkpoint, find_tokenizer
@@ -16,7 +17,7 @@ from pi0_model.checkpoint.weights import build_model
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
 from pi0_model.network.sizes import ModelSizes
-from pi0_model.recipe import Recipe
+from pi0_model.recipe import Recipe, RtcMode
 from pi0_model.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -32,7 +33,13 @@ class Checkpoint:
     def load_model(self, device: torch.device, dtype: torch.dtype) -> tuple[Pi0, str]:
         """Return the model, and a fingerprint of the weights and recipe."""
         model, digest = build_model(self.sizes, self.tensors, device, dtype)
-        return model, hashlib.sha256(digest + recipe_json(self.recipe).encode()).hexdigest()[:16]
+        # Defaults are left out, so that a release that adds a field keeps the fingerprints.
+        defaults = {field.name: field.default for field in fields(Recipe)}
+        chosen = {
+            k: v for k, v in asdict(self.recipe).items() if getattr(self.recipe, k) != defaults[k]
+        }
+        digest += json.dumps(chosen, sort_keys=True).encode()
+        return model, hashlib.sha256(digest).hexdigest()[:16]
 
 
 def open_checkpoint(
@@ -41,6 +48,7 @@ def open_checkpoint(
     tokenizer: str | None = None,
     recipe_file: Path | None = None,
     num_steps: int | None = None,
+    rtc_mode: RtcMode | None = None,
 ) -> Checkpoint:
     folder = find_checkpoint(source)
     draft = Draft()
@@ -50,6 +58,8 @@ def open_checkpoint(
         draft.override_from(recipe_file.expanduser())
     if num_steps is not None:
         draft.override("num_steps", num_steps, "--num-steps")
+    if rtc_mode is not None:
+        draft.override("rtc_mode", rtc_mode, "--rtc")
     tokenizer_name = lerobot.read_recipe(folder, draft)
     recipe = draft.finish()
 

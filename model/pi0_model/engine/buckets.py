@@ -1,6 +1,7 @@
 """The static shapes that the engine runs. A request is padded to the nearest one."""
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,9 +39,12 @@ class Buckets:
         return [Bucket(*shape) for shape in shapes][::-1]
 
     def fit(self, items: Sequence[ModelInput]) -> Bucket:
-        text = max(len(item.tokens) for item in items)
+        cameras = max(len(item.images) for item in items)
+        return self.nearest(len(items), cameras, max(len(item.tokens) for item in items))
+
+    def nearest(self, batch: int, cameras: int, tokens: int) -> Bucket:
         return Bucket(
-            batch=min(size for size in self.batches if size >= len(items)),
-            cameras=max(len(item.images) for item in items),
-            text=min(length for length in self.texts if length >= text),
+            self.batches[bisect_left(self.batches, batch)],
+            cameras,
+            self.texts[bisect_left(self.texts, tokens)],
         )

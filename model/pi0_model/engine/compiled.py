@@ -24,7 +24,10 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(with_static_widths, fullgraph=True, dynamic=True)
     # Dynamo would compile once more for a view, and guard on what it is a view of.
     return lambda *arguments: compiled(
-        *(a.detach() if type(a) is torch.Tensor else a for a in arguments)
+        *(
+            a.detach() if type(a) is torch.Tensor and not torch.is_grad_enabled() else a
+            for a in arguments
+        )
     )
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from pi0_model.engine.buckets import Bucket, Buckets
+from pi0_model.engine.costs import CostTable
 from pi0_model.engine.cuda_graphs import EventClock, Stage, capture
 from pi0_model.engine.interface import Result, StageTimes
 from pi0_model.engine.workspace import Workspace
@@ -49,19 +50,31 @@ class Engine:
         self.buckets = buckets
         self.plan = plan
         self._workspace = workspace
-        self.batch_sizes = buckets.batches
+        self.max_batch = buckets.batches[-1]
         sampler = workspace.sampler
         self.name = f"{plan.name}; {str(sampler.dtype).removeprefix('torch.')} on {sampler.device}"
         self._on_gpu = sampler.device.type == "cuda"
         self._clock = EventClock(4) if self._on_gpu else _WallClock(4)
         self._pool = torch.cuda.graph_pool_handle() if plan.graphs else None
+        self._costs = CostTable(sampler.model.sizes.vision.tokens)
         self._stages: dict[Hashable, Stage] = {}
         self._compiler_stance: Callable[[], AbstractContextManager[object]] = nullcontext
 
-    def finish_warm_up(self) -> None:
+    def finish_warm_up(self, probe: ModelInput) -> None:
         """From here on, a shape that needs compiling is an error rather than a stall."""
-        if self.plan.compiled and not self.plan.graphs:
+        if self.plan.graphs:
+            return
+        if self.plan.compiled:
             self._compiler_stance = partial(torch.compiler.set_stance, "fail_on_recompile")
+        # The times so far include compiling and other first-use costs.
+        self._costs = CostTable(self._workspace.sampler.model.sizes.vision.tokens)
+        self.run([probe])
+
+    def cost(self, batch: int, cameras: int, tokens: int) -> float:
+        return self._costs.seconds(self.buckets.nearest(batch, cameras, tokens))
+
+    def stage(self, items: Sequence[ModelInput]) -> None:
+        self._workspace.stage_images(items, self.buckets.fit(items))
 
     @torch.no_grad()
     def run(self, items: Sequence[ModelInput]) -> Result:
@@ -78,7 +91,9 @@ class Engine:
             denoise()
             self._clock.mark(3)
         actions = self._workspace.actions(len(items))
-        return Result(actions, StageTimes(*self._clock.intervals_ms()))
+        times = StageTimes(*self._clock.intervals_ms())
+        self._costs.record(bucket, sum(times) / 1e3)
+        return Result(actions, times)
 
     def check_device(self) -> None:
         if self._on_gpu:

@@ -23,8 +23,13 @@ class Runner(Protocol):
     def name(self) -> str: ...
 
     @property
-    def batch_sizes(self) -> Sequence[int]:
-        """Ascending. Any other batch costs as much as the next size up."""
+    def max_batch(self) -> int: ...
+
+    def cost(self, batch: int, cameras: int, tokens: int) -> float:
+        """The seconds that `run` takes, as lately measured, with any padding."""
+
+    def stage(self, items: Sequence[ModelInput]) -> None:
+        """A hint, from any thread, that these will probably run next."""
 
     def run(self, items: Sequence[ModelInput]) -> Result: ...
 

@@ -1,11 +1,14 @@
 """Made-up observations, for warming up and for comparing one path with another."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pi0_model.engine.buckets import Bucket
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.normalization import Floats
 from pi0_model.recipe import Recipe
+from pi0_model.rtc import make_guide
 from pi0_model.transforms import Image, ModelInput
 
 
@@ -30,8 +33,10 @@ def make_probe(
 
 
 def probe_for(recipe: Recipe, sizes: ModelSizes, bucket: Bucket) -> ModelInput:
-    """One that leaves some padding in its bucket, so that the masks are checked too."""
-    return make_probe(recipe, sizes, bucket.cameras, bucket.text - 3)
+    """One that leaves some padding in its bucket, and has a guide, so that both are checked."""
+    probe = make_probe(recipe, sizes, bucket.cameras, bucket.text - 3)
+    guided = np.ones(recipe.action_horizon // 8, np.float32)
+    return replace(probe, guide=make_guide(probe.noise[::-1], guided, *probe.noise.shape))
 
 
 def relative_error(actual: Floats, expected: Floats) -> float:

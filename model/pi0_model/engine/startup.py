@@ -15,7 +15,7 @@ from pi0_model.engine.probes import probe_for, relative_error
 from pi0_model.engine.workspace import Workspace
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
-from pi0_model.network.ops import Ops
+from pi0_model.network.ops import PLAIN, Ops
 from pi0_model.network.siglip import VisionBlock
 from pi0_model.recipe import Recipe
 from pi0_model.sampling import Sampler
@@ -51,6 +51,8 @@ class Startup:
         self._on_gpu = sampler.device.type == "cuda"
         if self._on_gpu:
             torch.cuda.set_device(sampler.device)
+        # Kernels and packed weights have no backward pass.
+        self._needs_gradients = recipe.rtc_mode == "exact"
         self._tolerance = TOLERANCE[sampler.dtype]
         # One observation already fills a CPU, so a batch there only makes every robot wait.
         self.buckets = Buckets.covering(recipe, max_batch or (8 if self._on_gpu else 1))
@@ -88,8 +90,13 @@ class Startup:
         return Plan("eager")
 
     def prepacked(self) -> Plan:
-        onednn.pack(self._model.vision, self._model.language, self._model.expert)
-        return Plan("eager, prepacked weights", ops=onednn.OPS)
+        onednn.pack(self._model.vision, self._model.language)
+        if not self._needs_gradients:
+            onednn.pack(self._model.expert)
+        tuned = {
+            ("denoise", batch): PLAIN for batch in self.buckets.batches if self._needs_gradients
+        }
+        return Plan("eager, prepacked weights", ops=onednn.OPS, tuned=tuned)
 
     def compiled(self) -> Plan:
         vision_block = compiled.compile_function(VisionBlock.forward)
@@ -111,8 +118,9 @@ class Startup:
         tuned: dict[tuple[str, int], Ops] = {}
         for batch in self.buckets.batches:
             bucket = Bucket(batch, max(usual, 1), text)
+            stages = ["prefix"] if self._needs_gradients else ["denoise", "prefix"]
             tuned |= tune(
-                self.workspace, plan.ops, bucket, self._probes[bucket[1:]], self._tolerance
+                self.workspace, plan.ops, stages, bucket, self._probes[bucket[1:]], self._tolerance
             )
         return replace(plan, name=f"{plan.name}, tuned kernels", tuned=tuned)
 
@@ -126,7 +134,7 @@ class Startup:
                 f"where {self._tolerance:.0e} is allowed"
             )
         log.info("engine: %s; within %.1e of the plain path", engine.plan.name, worst)
-        engine.finish_warm_up()
+        engine.finish_warm_up(self._probes[self._every[-1][1:]])
         return engine
 
     def _errors(self, engine: Engine) -> Iterator[float]:

@@ -40,9 +40,14 @@ def fastest(cost: Callable[[Choice], float], candidates: Mapping[str, Sequence[T
 
 
 def tune(
-    workspace: Workspace, compiled: Ops, bucket: Bucket, probe: ModelInput, tolerance: float
+    workspace: Workspace,
+    compiled: Ops,
+    stages: Sequence[str],
+    bucket: Bucket,
+    probe: ModelInput,
+    tolerance: float,
 ) -> dict[tuple[str, int], Ops]:
-    """The fastest operations for each stage at this batch size that agree with `compiled`."""
+    """The fastest operations for each of `stages` at this batch size that agree with `compiled`."""
     batch = bucket.batch
     workspace.load_images([probe] * batch, bucket)
     workspace.load_rest([probe] * batch)
@@ -76,6 +81,8 @@ def tune(
         ("denoise", denoise, tiles.for_expert(batch)),
         ("prefix", prefix, tiles.for_prefix(batch)),
     ):
+        if name not in stages:
+            continue
         choice = fastest(partial(cost, stage), candidates)
         tuned[name, batch] = with_kernels(compiled, choice)
         chosen = (f"{op} {tuple(tile) if tile else 'compiled'}" for op, tile in choice.items())

@@ -1,5 +1,6 @@
 """The sampler's stages over preallocated buffers. The same code on every device."""
 
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -9,26 +10,37 @@ from pi0_model.engine.buckets import Bucket
 from pi0_model.network.ops import Ops
 from pi0_model.network.siglip import RunVisionBlock, VisionBlock
 from pi0_model.normalization import Floats
-from pi0_model.sampling import Sampler
-from pi0_model.transforms import ModelInput
+from pi0_model.sampling import Flow, Sampler
+from pi0_model.transforms import Image, ModelInput
 
 
-class _Transfer:
-    """A device tensor and the numpy array that it is copied from or to. One memory on a CPU."""
+class _Input:
+    """A device tensor, and the pinned numpy array that it is filled from."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *shape: int) -> None:
         self._host = torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
         self.array = self._host.numpy()
         self.tensor = self._host.to(device)
 
-    def upload(self, start: int = 0, stop: int | None = None) -> None:
+    def upload(self) -> None:
         if self.tensor.is_cuda:
-            self.tensor[start:stop].copy_(self._host[start:stop], non_blocking=True)
+            self.tensor.copy_(self._host, non_blocking=True)
 
-    def download(self, rows: int) -> Floats:
-        if self.tensor.is_cuda:
-            self._host[:rows].copy_(self.tensor[:rows])  # waits for the stages before it
-        return self.array[:rows].copy()
+
+class _Canvases:
+    """Pinned pixels for one batch. An image that is in its place already is not painted again."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.host = torch.zeros(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+        self._array = self.host.numpy()
+        self.painted: dict[int, Image] = {}
+
+    def paint(self, items: Sequence[ModelInput], cameras: int) -> None:
+        for row, item in enumerate(items):
+            for index, image in enumerate(item.images, row * cameras):
+                if self.painted.get(index) is not image:
+                    image.paint(self._array[index])
+                    self.painted[index] = image
 
 
 class Workspace:
@@ -41,40 +53,53 @@ class Workspace:
         self._image_tokens = sizes.vision.tokens
         batch, images = largest.batch, largest.batch * largest.cameras
         chunk = (batch, sampler.horizon, sizes.action_width)
-        self._pixels = _Transfer(device, torch.float32, images, image_size, image_size, 3)
-        self._text = _Transfer(device, torch.int64, batch, largest.text)
-        self._counts = _Transfer(device, torch.int64, 2, batch)  # image tokens; all prefix tokens
-        self._state = _Transfer(device, torch.float32, batch, sizes.state_width)
-        self._noise = _Transfer(device, torch.float32, *chunk)
-        self._actions = _Transfer(device, torch.float32, *chunk)
+        self._pixels = torch.zeros(images, image_size, image_size, 3, device=device)
+        # One is painted while the device still reads the other.
+        self._canvases = [_Canvases(self._pixels), _Canvases(self._pixels)]
+        self._painting = threading.Lock()
+        self._text = _Input(device, torch.int64, batch, largest.text)
+        self._counts = _Input(device, torch.int64, 2, batch)  # image tokens; all prefix tokens
+        self._flow = [
+            _Input(device, torch.float32, *shape)
+            for shape in (chunk, (batch, sizes.state_width), chunk, chunk[:2])
+        ]
+        self._actions = torch.zeros(chunk, device=device)
         self._features = torch.zeros(
             images * self._image_tokens, sizes.language.width, dtype=sampler.dtype, device=device
         )
         self._cache = sampler.new_cache(batch, self._slots(largest.cameras))
 
+    def stage_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
+        """Paint ahead of `load_images`, from any thread. It makes no call to the device."""
+        with self._painting:
+            self._canvases[0].paint(items, bucket.cameras)
+
     def load_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
         """Places that no image fills keep older pixels, whose features are never gathered."""
-        for row, item in enumerate(items):
-            start = row * bucket.cameras
-            for index, image in enumerate(item.images, start):
-                image.paint(self._pixels.array[index])
-            self._pixels.upload(start, start + len(item.images))
+        with self._painting:
+            canvases = self._canvases[0]
+            canvases.paint(items, bucket.cameras)
+            canvases.painted.clear()
+            self._canvases.reverse()
+        used = len(items) * bucket.cameras
+        self._pixels[:used].copy_(canvases.host[:used], non_blocking=True)
 
     def load_rest(self, items: Sequence[ModelInput]) -> None:
-        small = (self._text, self._counts, self._state, self._noise)
-        for transfer in small:
-            transfer.array.fill(0)
+        small = (self._text, self._counts, *self._flow)
+        for buffer in small:
+            buffer.array.fill(0)
         for row, item in enumerate(items):
             image_tokens = len(item.images) * self._image_tokens
             self._text.array[row, : len(item.tokens)] = item.tokens
             self._counts.array[:, row] = image_tokens, image_tokens + len(item.tokens)
-            self._state.array[row] = item.state
-            self._noise.array[row] = item.noise
-        for transfer in small:
-            transfer.upload()
+            given = (item.noise, item.state, *(item.guide or ()))
+            for buffer, values in zip(self._flow, given, strict=False):
+                buffer.array[row] = values
+        for buffer in small:
+            buffer.upload()
 
     def vision(self, images: int, run_block: RunVisionBlock = VisionBlock.forward) -> None:
-        features = self.sampler.encode_images(self._pixels.tensor[:images], run_block)
+        features = self.sampler.encode_images(self._pixels[:images], run_block)
         self._features[: len(features)] = features
 
     def prefix(self, bucket: Bucket, ops: Ops) -> None:
@@ -91,17 +116,13 @@ class Workspace:
         self.sampler.fill_prefix(tokens, lengths[:, 0], self._cache_for(batch, bucket.cameras), ops)
 
     def denoise(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
-        self._actions.tensor[:batch] = self.sampler.denoise(
-            self._noise.tensor[:batch],
-            self._state.tensor[:batch],
-            self._counts.tensor[1, :batch],
-            self._cache_for(batch, cameras),
-            ops,
-            steps,
-        )
+        flow = Flow(*(buffer.tensor[:batch] for buffer in self._flow))
+        lengths, cache = self._counts.tensor[1, :batch], self._cache_for(batch, cameras)
+        self._actions[:batch] = self.sampler.denoise(flow, lengths, cache, ops, steps)
 
     def actions(self, count: int) -> Floats:
-        return self._actions.download(count)
+        """Waits for the stages before it."""
+        return self._actions[:count].to("cpu", copy=True).numpy()
 
     def _slots(self, cameras: int) -> int:
         # Room for the longest text, so that all text lengths share one denoising graph.

@@ -91,7 +91,7 @@ def close_branch(
     )  # fmt: skip
     new_residual, normed = torch.empty_like(residual), branch.new_empty(rows, width)
     programs.add_and_norm[(rows,)](
-        partials, residual, gate, scale, shift, new_residual, normed, width, splits,
+        partials, residual, gate, scale, shift, new_residual, normed, width, splits, scale.ndim == 2,
         **_options(branch, warps=NORM_WARPS),
     )  # fmt: skip
     return new_residual, normed

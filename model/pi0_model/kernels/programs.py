@@ -144,16 +144,17 @@ def split_product(
 @triton.jit
 def add_and_norm(
     partials, residual, gate, scale, shift, new_residual, normed,
-    WIDTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, PER_ROW: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     column = tl.arange(0, WIDTH)
+    own = row * WIDTH + column if PER_ROW else column
     split = row * SPLITS + tl.arange(0, SPLITS)
     _await_inputs(OVERLAP)
     x = tl.load(residual + row * WIDTH + column)
-    factor = tl.load(scale + column)
-    offset = 0.0 if shift is None else tl.load(shift + column)
-    strength = 1.0 if gate is None else tl.load(gate + column)
+    factor = tl.load(scale + own)
+    offset = 0.0 if shift is None else tl.load(shift + own)
+    strength = 1.0 if gate is None else tl.load(gate + own)
     x += strength * tl.sum(
         tl.load(partials + split[:, None] * WIDTH + column[None, :]).to(tl.float32), 0
     )

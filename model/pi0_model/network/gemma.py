@@ -36,7 +36,7 @@ class Norm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(width))
 
-    def forward(self, condition: Tensor | None) -> Modulation:
+    def forward(self) -> Modulation:
         return Modulation(1 + self.weight)
 
 
@@ -88,17 +88,23 @@ class Gemma(nn.Module):
         self.norms = nn.ModuleList(norm(sizes.width) for _ in range(2 * whole + 1))
         self.last_kv = nn.Linear(sizes.width, 2 * sizes.head_dim, False) if cache_only else None
 
-    def modulations(self, condition: Tensor | None = None) -> list[Modulation]:
-        return [norm(condition) for norm in self.norms]
+    def modulations(self) -> list[Modulation]:
+        """For a Gemma that is not adaptive."""
+        return [norm() for norm in self.norms]
 
     def forward(
-        self, x: Tensor, norms: Sequence[Modulation], cache: Tensor, span: Span, ops: Ops = PLAIN
+        self,
+        x: Tensor,
+        norms: Sequence[Modulation],
+        cache: Tensor | list[Tensor],
+        span: Span,
+        ops: Ops = PLAIN,
     ) -> Tensor:
         """Return the residual stream [rows, width], before the last of `norms`.
 
         cache: [depth, 2, batch, slots, head_dim]. These tokens take its first slots.
         """
-        normed = rms_norm(x, norms[0].scale, norms[0].shift).to(cache.dtype)
+        normed = rms_norm(x, norms[0].scale, norms[0].shift).to(cache[0].dtype)
         for i, block in enumerate(self.blocks):
             x, normed = block(x, normed, norms[2 * i : 2 * i + 3], cache[i], span, ops)
         if self.last_kv is not None:

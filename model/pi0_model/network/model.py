@@ -19,6 +19,15 @@ class TimeCondition(NamedTuple):
     action_weight: Tensor  # [expert width, action width]
     action_bias: Tensor  # [expert width]
     norms: list[Modulation]
+    norm_table: Tensor | None = None  # π0.5's `norms` as one tensor: [norms, 3, expert width]
+
+    def with_rows(self, rows: Tensor, other: "TimeCondition") -> "TimeCondition":
+        """One for each action token: `other` where `rows` [batch, horizon, 1] is set."""
+        bias, norms = torch.where(rows, other.action_bias, self.action_bias), self.norms
+        if self.norm_table is not None and other.norm_table is not None:
+            tables = other.norm_table[:, :, None], self.norm_table[:, :, None]
+            norms = [Modulation(*parts) for parts in torch.where(rows.view(-1, 1), *tables)]
+        return TimeCondition(self.action_weight, bias, norms)
 
 
 def embed_time(time: float, width: int, min_period: float, max_period: float) -> Tensor:
@@ -51,12 +60,13 @@ class Pi0(nn.Module):
         weight, bias = self.action_in.weight, self.action_in.bias
         if self.sizes.kind == "pi05":
             condition = F.silu(self.time_out(F.silu(self.time_in(time_embedding))))
-            return TimeCondition(weight, bias, self.expert.modulations(condition))
+            table = torch.stack([torch.stack(norm(condition)) for norm in self.expert.norms])
+            return TimeCondition(weight, bias, [Modulation(*parts) for parts in table], table)
         # time_in([action_in(x), time]) is affine in x, so the two layers fold into one.
         weight = self.time_in.weight[:, : weight.shape[0]] @ weight
         bias = self.time_in(torch.cat([bias, time_embedding]))
         return TimeCondition(weight, bias, self.expert.modulations())
 
     def embed_actions(self, actions: Tensor, time: TimeCondition) -> Tensor:
-        tokens = F.linear(actions, time.action_weight, time.action_bias)
+        tokens = F.linear(actions, time.action_weight) + time.action_bias
         return self.time_out(F.silu(tokens)) if self.sizes.kind == "pi0" else tokens

@@ -16,7 +16,10 @@ NORM_EPS = 1e-6
 
 
 class Modulation(NamedTuple):
-    """An RMS norm's scale and shift, and the gate on the branch that follows it. Each [width]."""
+    """An RMS norm's scale and shift, and the gate on the branch that follows it.
+
+    Each is [width], or [rows, width] where tokens differ in their flow time.
+    """
 
     scale: Tensor
     shift: Tensor | None = None

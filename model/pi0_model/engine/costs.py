@@ -1,0 +1,33 @@
+"""What each bucket has lately cost, for the scheduler."""
+
+import statistics
+from collections import deque
+
+from pi0_model.engine.buckets import Bucket
+
+_SAMPLES = 7
+
+
+class CostTable:
+    """One thread records; any may read."""
+
+    def __init__(self, image_tokens: int) -> None:
+        self._image_tokens = image_tokens
+        self._samples: dict[Bucket, deque[float]] = {}
+        self._seconds: dict[Bucket, float] = {}
+
+    def record(self, bucket: Bucket, seconds: float) -> None:
+        samples = self._samples.setdefault(bucket, deque(maxlen=_SAMPLES))
+        samples.append(seconds)
+        self._seconds[bucket] = statistics.median_low(samples)
+
+    def seconds(self, bucket: Bucket) -> float:
+        """A bucket that has not run yet is scaled from the nearest one that has."""
+        if bucket in self._seconds:
+            return self._seconds[bucket]
+        tokens = self._tokens(bucket)
+        nearest = min(list(self._seconds), key=lambda known: abs(self._tokens(known) - tokens))
+        return self._seconds[nearest] * tokens / self._tokens(nearest)
+
+    def _tokens(self, bucket: Bucket) -> int:
+        return bucket.batch * (bucket.cameras * self._image_tokens + bucket.text)
