@@ -66,9 +66,9 @@ def test_compiling_after_warm_up_is_an_error():
         engine.run([make_probe(recipe, model.sizes, 1, 5)])
 
 
-def test_the_cpus_attention_for_wide_heads():
+def test_the_cpus_fused_attention():
     torch.manual_seed(0)
-    queries, cache = torch.randn(2 * 3, 4 * 256), torch.randn(2, 2, 30, 256)
+    queries, cache = torch.randn(2 * 3, 4 * 16), torch.randn(2, 2, 30, 16)
     for first in (None, torch.tensor([0, 0, 7])):
         arguments = (queries, cache, first, torch.tensor([30, 11]))
         torch.testing.assert_close(onednn.OPS.attend(*arguments), PLAIN.attend(*arguments))
@@ -79,7 +79,7 @@ def slightly_wrong(ops):
 
 
 def test_a_compiled_path_that_disagrees_is_refused(monkeypatch):
-    monkeypatch.setattr(compiled, "compile_ops", lambda: slightly_wrong(PLAIN))
+    monkeypatch.setattr(compiled, "compile_ops", lambda _: slightly_wrong(PLAIN))
     with pytest.raises(SetupError, match=r"differs from the plain one.*--no-compile"):
         startup.start_engine(*load("lerobot_pi0"), compile=True)
 

@@ -66,3 +66,8 @@ def test_close_branch(splits, adaptive, per_row):
     arguments += (gate, scale, shift) if adaptive else (None, scale, None)
     actual = launch.close_branch(Tile(16, 32, 32, 2, splits=splits), *arguments)
     close(actual, ops.close_branch(*arguments))
+
+
+def test_project():
+    arguments = torch.randn(2, 11, WIDTH), torch.randn(48, WIDTH), torch.randn(48)
+    close(launch.project(Tile(16, 32, 32, 2), *arguments), ops.linear(*arguments))

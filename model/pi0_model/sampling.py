@@ -135,13 +135,13 @@ class Sampler:
         x: Tensor,
     ) -> Tensor:
         model = self.model
-        tokens = model.embed_actions(x, time)
+        tokens = model.embed_actions(x, time, ops)
         if state is not None and model.state_in is not None:
             tokens = torch.cat([tokens, model.state_in(state)[:, None]], dim=1)
         hidden = model.expert(tokens.flatten(0, 1), time.norms, cache, span, ops)
         hidden = rms_norm(hidden, time.norms[-1].scale, time.norms[-1].shift)
-        velocity: Tensor = model.action_out(hidden).unflatten(0, tokens.shape[:2])
-        return velocity[:, : self.horizon]
+        velocity = ops.project(hidden, model.action_out.weight, model.action_out.bias)
+        return velocity.view(*tokens.shape[:2], -1)[:, : self.horizon]
 
     @torch.no_grad()
     def sample(self, item: ModelInput) -> Floats:

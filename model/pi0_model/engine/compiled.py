@@ -31,9 +31,10 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def compile_ops() -> Ops:
-    """Plain attention is one fused library call already."""
+def compile_ops(attend: Callable[..., torch.Tensor]) -> Ops:
+    """Attention is left out: each device has a better stand-in for it."""
     return Ops(
+        attend=attend,
         project_qkv=compile_function(PLAIN.project_qkv),
         gated_mlp=compile_function(PLAIN.gated_mlp),
         close_branch=compile_function(PLAIN.close_branch),

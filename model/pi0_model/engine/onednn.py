@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pi0_model.network import ops
@@ -60,15 +61,14 @@ def _gated_mlp(normed: Tensor, weight: _GateAndUp) -> Tensor:
     return hidden
 
 
-def _attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
-    """For wide heads, oneDNN's products outrun the ones inside torch's fused attention."""
+def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    """Fused attention wins on narrow heads; on wide ones, its products are slower than oneDNN's."""
     _, batch, _, head_dim = cache.shape
-    if head_dim < _WIDE_HEAD:
+    if head_dim >= _WIDE_HEAD:
         return ops.attend(queries, cache, first, end)
-    scores = (queries * head_dim**-0.5).view(batch, -1, head_dim) @ cache[0].mT
-    seen = ops.visible_slots(queries, cache, first, end)
-    scores += torch.where(seen, 0, torch.finfo(scores.dtype).min).to(scores.dtype)
-    return (scores.softmax(-1) @ cache[1]).view_as(queries)
+    rows, seen = queries.view(batch, 1, -1, head_dim), ops.visible_slots(queries, cache, first, end)
+    attended = F.scaled_dot_product_attention(rows, *cache[:, :, None], seen[:, None])
+    return attended.reshape_as(queries)
 
 
-OPS = ops.Ops(attend=_attend, gated_mlp=_gated_mlp)
+OPS = ops.Ops(attend=attend, gated_mlp=_gated_mlp)

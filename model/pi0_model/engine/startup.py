@@ -100,7 +100,8 @@ class Startup:
 
     def compiled(self) -> Plan:
         vision_block = compiled.compile_function(VisionBlock.forward)
-        return Plan("compiled", vision_block, compiled.compile_ops(), compiled=True)
+        ops = compiled.compile_ops(PLAIN.attend if self._on_gpu else onednn.attend)
+        return Plan("compiled", vision_block, ops, compiled=True)
 
     def with_graphs(self) -> Plan:
         return replace(self.compiled(), name="compiled, CUDA graphs", graphs=True)
@@ -110,7 +111,7 @@ class Startup:
         from pi0_model.kernels.tiles import supports
 
         plan, sizes = self.with_graphs(), self._model.sizes
-        if not (supports(sizes.language) and supports(sizes.expert)):
+        if not supports(sizes):
             return plan
         log.info("compiling, and tuning kernels")
         usual = sum(camera.use != "empty" for camera in self._recipe.model_cameras)

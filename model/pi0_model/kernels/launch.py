@@ -10,11 +10,6 @@ from triton import cdiv, next_power_of_2
 
 from pi0_model.kernels import programs
 
-OVERLAP = 5
-NORM_WARPS = 4
-MERGE = (2, 2)
-PARTIALS = torch.float32
-
 
 class Tile(NamedTuple):
     rows: int
@@ -41,21 +36,22 @@ def project_qkv(tile: Tile, normed: Tensor, weight: Tensor, rope: Tensor, cache:
 def attend(tile: Tile, queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
     _, batch, slots, head_dim = cache.shape
     tokens, heads = len(queries) // batch, queries.shape[1] // head_dim
-    share = cdiv(slots, tile.splits * tile.step) * tile.step
-    splits, rows = cdiv(slots, share), batch * tokens * heads
+    steps = cdiv(slots, tile.splits * tile.step)
+    splits, rows = cdiv(slots, steps * tile.step), batch * tokens * heads
     attended = torch.empty_like(queries)
     partials, log_sums = attended, None
     if splits > 1:
         partials = queries.new_empty(rows, splits, head_dim)
         log_sums = queries.new_empty(rows, splits, dtype=torch.float32)
     programs.attend[cdiv(tokens * heads, tile.rows), splits, batch](
-        queries, cache, first, end, partials, log_sums, tokens, slots, share, *cache.stride()[:2],
-        heads, head_dim, tile.rows, tile.step, **_options(queries, tile.warps, tile.stages),
+        queries, cache, first, end, partials, log_sums, tokens, slots, steps, *cache.stride()[:2],
+        heads, head_dim, steps == 1, tile.rows, tile.step,
+        **_options(queries, tile.warps, tile.stages),
     )  # fmt: skip
     if splits > 1:
         programs.merge_attention[(rows,)](
             partials, log_sums, attended, splits, head_dim, next_power_of_2(tile.splits),
-            **_options(queries, warps=MERGE[1]),
+            **_options(queries, warps=1),
         )  # fmt: skip
     return attended
 
@@ -83,7 +79,7 @@ def close_branch(
     rows, (width, branch_width) = len(branch), weight.shape
     splits = math.gcd(tile.splits, branch_width // 16)  # a tensor core sums at least 16
     columns = math.gcd(tile.columns, width)
-    partials = residual.new_empty(rows, splits, width, dtype=PARTIALS)
+    partials = residual.new_empty(rows, splits, width)
     programs.split_product[cdiv(rows, tile.rows), width // columns, splits](
         branch, weight, partials, rows, branch_width, width, splits,
         tile.rows, columns, math.gcd(tile.step, branch_width // splits),
@@ -92,9 +88,19 @@ def close_branch(
     new_residual, normed = torch.empty_like(residual), branch.new_empty(rows, width)
     programs.add_and_norm[(rows,)](
         partials, residual, gate, scale, shift, new_residual, normed, width, splits, scale.ndim == 2,
-        **_options(branch, warps=NORM_WARPS),
+        **_options(branch, warps=8),
     )  # fmt: skip
     return new_residual, normed
+
+
+def project(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    rows, (out_width, width) = x.shape[:-1].numel(), weight.shape
+    out, columns = x.new_empty(*x.shape[:-1], out_width), math.gcd(tile.columns, out_width)
+    programs.project[cdiv(rows, tile.rows), out_width // columns](
+        x, weight, bias, out, rows, width, out_width,
+        tile.rows, columns, math.gcd(tile.step, width), **_options(x, tile.warps, tile.stages),
+    )  # fmt: skip
+    return out
 
 
 @functools.cache
@@ -103,10 +109,5 @@ def can_overlap(device: torch.device) -> bool:
 
 
 def _options(like: Tensor, warps: int, stages: int = 1) -> dict[str, Any]:
-    overlap = OVERLAP if can_overlap(like.device) else 0
-    return {
-        "OVERLAP": overlap,
-        "launch_pdl": bool(overlap),
-        "num_warps": warps,
-        "num_stages": stages,
-    }
+    overlap = can_overlap(like.device)
+    return {"OVERLAP": overlap, "launch_pdl": overlap, "num_warps": warps, "num_stages": stages}

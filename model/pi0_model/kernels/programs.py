@@ -1,8 +1,8 @@
 """The Triton programs.
 
 At 50 rows a product is bound by reading its weights, and by the gaps between kernels. With
-OVERLAP (Hopper's programmatic dependent launch), a kernel starts while the one before it runs,
-pulls its weights into L2, and only then waits. Before that wait it must touch nothing but weights.
+OVERLAP (Hopper's programmatic dependent launch), a kernel starts while the ones before it run, and
+waits in `_await_inputs`. Before that wait it must touch no memory.
 
 There are no atomics: the same input gives the same bits.
 """
@@ -14,35 +14,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from pi0_model.network import ops
 
 _NORM_EPS = tl.constexpr(ops.NORM_EPS)
-_MASKED = tl.constexpr(-1e30)  # finite, so that a share with no visible slot gives no NaN
+_MASKED = tl.constexpr(ops.MASKED)
 
 
 @triton.jit
 def _await_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
-        if OVERLAP & 2:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
         gdc_wait()
-        if not OVERLAP & 2:
-            gdc_launch_dependents()
-
-
-@triton.jit
-def _prefetch(rows, LENGTH: tl.constexpr, OVERLAP: tl.constexpr):
-    """Start pulling LENGTH two-byte values from each of `rows` into L2."""
-    if OVERLAP & 4:
-        lines = tl.minimum(
-            tl.arange(0, triton.next_power_of_2((LENGTH + 63) // 64)) * 64, LENGTH - 1
-        )
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [rows[:, None] + lines[None, :]],
-            dtype=tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-    if OVERLAP & 8:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }", "=r,l,r,r", [rows, tl.full(rows.shape, LENGTH * 2, tl.int32), tl.full(rows.shape, rows.shape[0], tl.int32)],
-            dtype=tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
 
 
 @triton.jit
@@ -50,15 +29,13 @@ def _product(
     x_rows, live, weight_rows, LENGTH: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr
 ):
     """Dot products, LENGTH long, of each live row of x with each row of the weight."""
-    if tl.program_id(0) == 0:
-        _prefetch(weight_rows, LENGTH, OVERLAP)
     _await_inputs(OVERLAP)
     total = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
     k = tl.arange(0, STEP)
     for start in range(0, LENGTH, STEP):
         x = tl.load(x_rows[:, None] + start + k[None, :], live[:, None], 0.0)
         weight = tl.load(weight_rows[None, :] + start + k[:, None])
-        total = tl.dot(x, weight, total, input_precision="ieee")
+        total = tl.dot(x, weight, total, input_precision="tf32x3")  # float32 keeps its accuracy
     return total
 
 
@@ -123,6 +100,18 @@ def gated_mlp(
 
 
 @triton.jit(do_not_specialize=["rows"])
+def project(
+    x, weight, bias, out, rows, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = _product(x + row * WIDTH, row < rows, weight + column * WIDTH, WIDTH, STEP, OVERLAP)
+    total += tl.load(bias + column)[None, :]
+    tl.store(out + row[:, None] * OUT_WIDTH + column[None, :], total, (row < rows)[:, None])
+
+
+@triton.jit(do_not_specialize=["rows"])
 def split_product(
     branch, weight, partials, rows, BRANCH_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -155,21 +144,19 @@ def add_and_norm(
     factor = tl.load(scale + own)
     offset = 0.0 if shift is None else tl.load(shift + own)
     strength = 1.0 if gate is None else tl.load(gate + own)
-    x += strength * tl.sum(
-        tl.load(partials + split[:, None] * WIDTH + column[None, :]).to(tl.float32), 0
-    )
+    x += strength * tl.sum(tl.load(partials + split[:, None] * WIDTH + column[None, :]), 0)
     tl.store(new_residual + row * WIDTH + column, x)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + _NORM_EPS)
     tl.store(normed + row * WIDTH + column, x * factor + offset)
 
 
-@triton.jit(do_not_specialize=["tokens", "slots", "share"])
+@triton.jit(do_not_specialize=["tokens", "slots", "steps"])
 def attend(
-    queries, cache, first, end, partials, log_sums, tokens, slots, share, value_stride, batch_stride,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    queries, cache, first, end, partials, log_sums, tokens, slots, steps,
+    value_stride, batch_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ONE_STEP: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Attention over one `share` of the slots. partials: [batch * tokens * HEADS, splits, dim]."""
+    """Attention over `steps` * STEP slots. partials: [batch * tokens * HEADS, splits, HEAD_DIM]."""
     local = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     split, entry = tl.program_id(1), tl.program_id(2)
     live = local < tokens * HEADS
@@ -183,8 +170,8 @@ def attend(
     peak = tl.full((ROWS,), _MASKED, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, HEAD_DIM), tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, slots), STEP):
-        slot = start + tl.arange(0, STEP)
+    for step in range(1 if ONE_STEP else steps):  # with no loop, all three loads start at once
+        slot = (split * steps + step) * STEP + tl.arange(0, STEP)
         entries = cache + entry * batch_stride + slot[:, None] * HEAD_DIM + dim[None, :]
         keys = tl.load(entries, (slot < slots)[:, None], 0.0)
         values = tl.load(entries + value_stride, (slot < slots)[:, None], 0.0)

@@ -1,28 +1,53 @@
-"""The tiles that start-up tries, likeliest first. They come from sweeps on an H100."""
+"""The tiles that start-up tries. In each list the first won a sweep on a Hopper GPU, and the last
+fits the 99 KiB of shared memory that every GPU since Ampere has."""
 
 from triton.runtime.errors import OutOfResources
 
 from pi0_model.kernels.launch import Tile
-from pi0_model.network.sizes import GemmaSizes
+from pi0_model.network.sizes import ModelSizes
 
 DOES_NOT_FIT = OutOfResources
 
 
-def supports(sizes: GemmaSizes) -> bool:
-    powers_of_two = all(
-        size >= 16 and size.bit_count() == 1 for size in (sizes.width, sizes.head_dim)
+def supports(sizes: ModelSizes) -> bool:
+    powers_of_two = (sizes.language.width, sizes.expert.width, sizes.expert.head_dim)
+    multiples = (
+        *powers_of_two,
+        sizes.language.mlp_width,
+        sizes.expert.mlp_width,
+        sizes.action_width,
     )
-    return powers_of_two and sizes.mlp_width % 16 == 0
+    return all(n.bit_count() == 1 for n in powers_of_two) and all(n % 16 == 0 for n in multiples)
 
 
 def for_expert(batch: int) -> dict[str, list[Tile]]:
+    small, splits = Tile(64, 64, 64, 5), max(16 // batch, 1)
+    narrow_attention = Tile(32, 0, 32, 2, splits=splits)
+    if batch == 1:
+        return {
+            "project_qkv": [Tile(64, 32, 128, 4)],
+            "attend": [Tile(64, 0, 64, 1, 8, splits), Tile(32, 0, 64, 1, 4, splits)],
+            "gated_mlp": [Tile(64, 64, 128, 4), small],
+            "close_branch": [Tile(64, 32, 128, 5, splits=4), small._replace(splits=8)],
+            "project": [Tile(16, 32, 128, 3)],
+        }
+    if batch == 2:
+        wide, closing = small, Tile(64, 64, 128, 4, splits=4)
+    elif batch <= 4:
+        wide, closing = Tile(64, 128, 64, 4), Tile(128, 64, 64, 5, 8, splits=4)
+    else:
+        wide, closing = Tile(128, 128, 64, 3, 8), Tile(128, 128, 64, 5, 8, splits=4)
     return {
-        "project_qkv": [Tile(64, 32, 128, 4)],
-        "attend": [Tile(64, 0, 64, 2, splits=max(16 // batch, 1))],
-        "gated_mlp": [Tile(64, 64, 128, 4)],
-        "close_branch": [Tile(64, 64, 64, 4, splits=max(8 // batch, 1))],
+        "project_qkv": [wide],
+        "attend": [Tile(64, 0, 64, 3, splits=splits), narrow_attention],
+        "gated_mlp": [wide],
+        "close_branch": [closing, small._replace(splits=4)],
+        "project": [Tile(32, 32, 64, 3)],
     }
 
 
 def for_prefix(batch: int) -> dict[str, list[Tile]]:
-    return {"attend": [Tile(64, 0, 64, 3)]}
+    return {
+        "attend": [Tile(64, 0, 64, 3), Tile(128, 0, 64, 2, 8), Tile(64, 0, 32, 2)],
+        "project_qkv": [Tile(128, 128, 64, 3, 8)],
+    }

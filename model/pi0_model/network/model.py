@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pi0_model.network.gemma import Gemma
-from pi0_model.network.ops import Modulation
+from pi0_model.network.ops import PLAIN, Modulation, Ops
 from pi0_model.network.siglip import Siglip
 from pi0_model.network.sizes import ModelSizes
 
@@ -67,6 +67,8 @@ class Pi0(nn.Module):
         bias = self.time_in(torch.cat([bias, time_embedding]))
         return TimeCondition(weight, bias, self.expert.modulations())
 
-    def embed_actions(self, actions: Tensor, time: TimeCondition) -> Tensor:
+    def embed_actions(self, actions: Tensor, time: TimeCondition, ops: Ops = PLAIN) -> Tensor:
         tokens = F.linear(actions, time.action_weight) + time.action_bias
-        return self.time_out(F.silu(tokens)) if self.sizes.kind == "pi0" else tokens
+        if self.sizes.kind == "pi05":
+            return tokens
+        return ops.project(F.silu(tokens), self.time_out.weight, self.time_out.bias)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 NORM_EPS = 1e-6
+MASKED = -1e30  # finite, so that a row that sees nothing gives no NaN
 
 
 class Modulation(NamedTuple):
@@ -34,8 +35,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def rms_norm(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + NORM_EPS) * scale
-    return normed if shift is None else normed + shift
+    normed = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
+    return normed * scale if shift is None else torch.addcmul(shift, normed, scale)
 
 
 def project_qkv(normed: Tensor, weight: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
@@ -66,11 +67,12 @@ def visible_slots(queries: Tensor, cache: Tensor, first: Tensor | None, end: Ten
 
 
 def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    _, batch, _, head_dim = cache.shape
     # With one key/value head, the query heads fold into rows.
-    rows = queries.view(cache.shape[1], 1, -1, cache.shape[3])
-    seen = visible_slots(queries, cache, first, end)[:, None]
-    attended = F.scaled_dot_product_attention(rows, cache[0, :, None], cache[1, :, None], seen)
-    return attended.reshape_as(queries)
+    scores = (queries * head_dim**-0.5).view(batch, -1, head_dim) @ cache[0].mT
+    seen = visible_slots(queries, cache, first, end)
+    scores += torch.where(seen, 0, MASKED).to(scores.dtype)
+    return (scores.softmax(-1) @ cache[1]).view_as(queries)
 
 
 def gated_mlp(normed: Tensor, weight: Tensor) -> Tensor:
@@ -95,12 +97,13 @@ def close_branch(
 
 @dataclass(frozen=True)
 class Ops:
-    """What a block calls. The engine swaps in compiled forms and kernels from outside."""
+    """What the model calls. The engine swaps in compiled forms and kernels from outside."""
 
     project_qkv: Callable[..., Tensor] = project_qkv
     attend: Callable[..., Tensor] = attend
     gated_mlp: Callable[..., Tensor] = gated_mlp
     close_branch: Callable[..., tuple[Tensor, Tensor]] = close_branch
+    project: Callable[..., Tensor] = linear  # the float32 layers around each denoising step
 
 
 PLAIN = Ops()
