@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks import full_size
 from pi0_client import PolicyClient
+from pi0_client.load import run_load
 from tests.reference import relative_error
 from tests.server_process import ServerProcess
 
@@ -44,6 +45,8 @@ def run_ours(
             f"{rows[0][0]:.1f}); weights loaded in {loaded} s; ready in {ready_seconds:.0f} s; "
             f"peak memory {server.peak_memory_gib():.2f} GiB"
         )
+        for robots in arguments.robots:
+            print(run_load([server.address], robots, 50, 10, prompt=observation["prompt"]))
     return chunk.actions, total
 
 
@@ -84,6 +87,7 @@ def main() -> None:
     parser.add_argument("--policy", choices=["pi0", "pi05"], default="pi0")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--robots", type=int, nargs="*", default=[], help="fleets to run at 50 Hz")
     parser.add_argument("--weights", type=Path, default=Path("build/full_size"))
     parser.add_argument("--lerobot-python", help="the Python of an environment with lerobot[pi]")
     parser.add_argument("server_flags", nargs="*", help="for pi0-serve, after --")

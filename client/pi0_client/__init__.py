@@ -1,6 +1,7 @@
 """The robot's side of pi0-serve. It needs numpy, grpcio, protobuf and pillow, and no torch."""
 
 from pi0_client.client import AsyncPolicyClient, PolicyClient
+from pi0_client.controller import Controller, Statistics
 from pi0_client.errors import (
     InferenceFailed,
     InvalidObservation,
@@ -14,6 +15,7 @@ __all__ = [
     "AsyncPolicyClient",
     "Camera",
     "Chunk",
+    "Controller",
     "Description",
     "InferenceFailed",
     "InvalidObservation",
@@ -21,5 +23,6 @@ __all__ = [
     "PolicyError",
     "PolicyTimeout",
     "ServerUnavailable",
+    "Statistics",
     "Timings",
 ]

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from pi0_client.connection import Connection
 from pi0_client.errors import PolicyError, PolicyTimeout, ServerUnavailable
 from pi0_client.observations import build_request, read_frames, read_state, set_randomness
-from pi0_client.replies import Chunk, Description
+from pi0_client.replies import Chunk, Description, read_chunk
 
 T = TypeVar("T")
 
@@ -70,9 +70,10 @@ class PolicyClient:
             )  # fmt: skip
             set_randomness(request, noise, seed)
             try:
-                return connection.send(request).result(_left(deadline))
+                response = connection.send(request).result(_left(deadline))
             except futures.TimeoutError:
                 raise PolicyTimeout(f"{self._address} sent no chunk in time") from None
+        return read_chunk(response, connection.description)
 
     def close(self) -> None:
         """Also ends a call that is waiting in another thread."""

@@ -3,12 +3,14 @@
 import itertools
 import queue
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import grpc
 
-from pi0_client.errors import InvalidObservation, PolicyError, ServerUnavailable
-from pi0_client.replies import Chunk, read_chunk, read_description
+from pi0_client.errors import InvalidObservation, PolicyError, ServerFull, ServerUnavailable
+from pi0_client.replies import read_description
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import PolicyServiceStub
 
@@ -17,28 +19,35 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 
 
 class Connection:
-    """Open from construction until it is closed or breaks; it never reconnects. Thread-safe."""
+    """Open from construction until it is closed or breaks; it never reconnects. Thread-safe.
 
-    def __init__(self, address: str, timeout: float) -> None:
+    `on_change` is called, from any thread, when it breaks or its server starts to drain.
+    """
+
+    def __init__(
+        self, address: str, timeout: float, on_change: Callable[[], None] = lambda: None
+    ) -> None:
         self.address = address
+        self.broken: PolicyError | None = None
+        self.draining = False
+        self.heard_at = time.monotonic()
+        self._on_change = on_change
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        stub = PolicyServiceStub(self._channel)
         try:
-            self.description = read_description(
-                stub.Describe(pb.DescribeRequest(), timeout=timeout)
-            )
+            described = PolicyServiceStub(self._channel).Describe(pb.DescribeRequest(), timeout)
         except grpc.RpcError as error:
             self._channel.close()
             raise self._failure(error) from None
+        self.description = read_description(described)
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._waiting: dict[int, Future[Chunk]] = {}
-        self.broken: PolicyError | None = None
+        self._waiting: dict[int, Future[pb.InferResponse]] = {}
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         # The stub would serialise each request again, after `send` has, to learn its size.
         infer: grpc.StreamStreamMultiCallable[bytes, pb.InferResponse] = (
@@ -49,12 +58,12 @@ class Connection:
         self._responses = infer(iter(self._outbox.get, None))
         threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
 
-    def send(self, request: pb.InferRequest) -> Future[Chunk]:
+    def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
         request.request_id = next(self._ids)
         message = request.SerializeToString()
         if len(message) > (limit := self.description.max_message_bytes):
             raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
-        reply: Future[Chunk] = Future()
+        reply: Future[pb.InferResponse] = Future()
         with self._lock:
             if self.broken:
                 raise self.broken
@@ -73,15 +82,16 @@ class Connection:
         self._channel.close()
         for reply in waiting.values():
             reply.set_exception(self.broken)
+        self._on_change()
 
     def _receive(self) -> None:
         reason: PolicyError = ServerUnavailable(f"{self.address} ended the stream")
         try:
             for response in self._responses:
+                self.heard_at = time.monotonic()
                 # Behind a proxy, Describe and Infer can reach different servers.
-                if response.HasField("chunk") and (
-                    response.chunk.fingerprint != self.description.fingerprint
-                ):
+                fingerprint = response.chunk.fingerprint or response.joined.fingerprint
+                if fingerprint and fingerprint != self.description.fingerprint:
                     reason = ServerUnavailable(f"{self.address} changed its checkpoint")
                     break
                 self._deliver(response)
@@ -91,15 +101,17 @@ class Connection:
             self.close(reason)
 
     def _deliver(self, response: pb.InferResponse) -> None:
+        if response.notice == pb.NOTICE_DRAINING:
+            self.draining = True
+            self._on_change()
         with self._lock:
             reply = self._waiting.pop(response.request_id, None)
         if reply is not None:
-            try:
-                reply.set_result(read_chunk(response, self.description))
-            except PolicyError as error:
-                reply.set_exception(error)
+            reply.set_result(response)
 
     def _failure(self, error: grpc.RpcError) -> PolicyError:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return PolicyError(f"{self.address} is a gRPC server, but not pi0-serve")
-        return ServerUnavailable(f"{self.address} is unavailable: {error.details()}")
+        full = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        kind = ServerFull if full else ServerUnavailable
+        return kind(f"{self.address} is unavailable: {error.details()}")

@@ -17,6 +17,10 @@ class ServerUnavailable(PolicyError, ConnectionError):
     """No server was ready in time, or the connection broke."""
 
 
+class ServerFull(ServerUnavailable):
+    """The server could not take this robot and keep its others on time."""
+
+
 class PolicyTimeout(PolicyError, TimeoutError):
     """The server did not answer in time."""
 

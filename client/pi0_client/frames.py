@@ -23,12 +23,15 @@ def as_array(value: Any, what: str) -> NDArray[Any]:
     return array
 
 
-def as_pixels(frame: Any, camera: str) -> NDArray[np.uint8]:
-    """[height, width, 3] from an array, tensor or PIL image, with channels first or last."""
-    what = f"the frame of camera {camera!r}"
+def as_frame_array(frame: Any, camera: str) -> NDArray[Any]:
     if getattr(frame, "mode", None) in ("L", "P", "CMYK", "YCbCr", "HSV", "LAB"):
         frame = frame.convert("RGB")
-    array = as_array(frame, what)
+    return as_array(frame, f"the frame of camera {camera!r}")
+
+
+def as_pixels(frame: Any, camera: str) -> NDArray[np.uint8]:
+    """[height, width, 3] from an array, tensor or PIL image, with channels first or last."""
+    what, array = f"the frame of camera {camera!r}", as_frame_array(frame, camera)
     if array.ndim == 3 and array.shape[2] not in (3, 4) and array.shape[0] in (3, 4):
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in (3, 4) or array.size == 0:

@@ -14,9 +14,13 @@ from pi0_client.replies import Description
 from pi0_proto import policy_pb2 as pb
 
 
-def read_frames(images: Mapping[str, Any]) -> dict[str, NDArray[np.uint8]]:
+def check_names(images: Mapping[str, Any]) -> None:
     if not isinstance(images, Mapping) or not all(isinstance(name, str) for name in images):
         raise InvalidObservation("images must be a dict from camera names to frames")
+
+
+def read_frames(images: Mapping[str, Any]) -> dict[str, NDArray[np.uint8]]:
+    check_names(images)
     return {name: as_pixels(frame, name) for name, frame in images.items()}
 
 

@@ -40,7 +40,10 @@ class Description:
     max_frame_pixels: int
     max_prompt_bytes: int
     max_prompt_tokens: int
+    max_streams: int
     engine: str
+    rtc_mode: str
+    robots: int
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ def read_description(message: pb.DescribeResponse) -> Description:
             for camera in message.cameras
         ),
         resize_rule=_enum_name(pb.ResizeRule, message.resize_rule),
+        rtc_mode=_enum_name(pb.RtcMode, message.rtc_mode),
         state_names=tuple(message.state_names),
         action_names=tuple(message.action_names),
         control_hz=message.control_hz or None,

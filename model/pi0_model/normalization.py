@@ -37,7 +37,7 @@ class Normalizer:
         return (y + 1) * self._spread / 2 + self._origin
 
     def undo_to_robot(self, x: Floats) -> Floats:
-        """The inverse of `to_robot`, which `to_model` is not. A flat dimension gets its one value."""
+        """Exactly, which `to_model` does not. A flat dimension gets its training value."""
         if self._mode == "identity":
             return x
         scaled = np.divide(x - self._origin, self._spread, out=np.zeros_like(x), where=~self._flat)

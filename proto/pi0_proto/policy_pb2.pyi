@@ -18,6 +18,36 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _RtcMode:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RtcModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RtcMode.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RTC_MODE_UNSPECIFIED: _RtcMode.ValueType  # 0
+    RTC_MODE_OFF: _RtcMode.ValueType  # 1
+    """It is ignored."""
+    RTC_MODE_GUIDED: _RtcMode.ValueType  # 2
+    """Each denoising step is steered toward it."""
+    RTC_MODE_EXACT: _RtcMode.ValueType  # 3
+    """The same, with a backward pass through the network."""
+    RTC_MODE_TRAINED: _RtcMode.ValueType  # 4
+    """Its first delay_steps rows are fixed, as far as the checkpoint was trained for."""
+
+class RtcMode(_RtcMode, metaclass=_RtcModeEnumTypeWrapper):
+    """What the server does with InferRequest.leftover."""
+
+RTC_MODE_UNSPECIFIED: RtcMode.ValueType  # 0
+RTC_MODE_OFF: RtcMode.ValueType  # 1
+"""It is ignored."""
+RTC_MODE_GUIDED: RtcMode.ValueType  # 2
+"""Each denoising step is steered toward it."""
+RTC_MODE_EXACT: RtcMode.ValueType  # 3
+"""The same, with a backward pass through the network."""
+RTC_MODE_TRAINED: RtcMode.ValueType  # 4
+"""Its first delay_steps rows are fixed, as far as the checkpoint was trained for."""
+global___RtcMode = RtcMode
+
 class _CameraUse:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -66,6 +96,27 @@ RESIZE_RULE_UNSPECIFIED: ResizeRule.ValueType  # 0
 RESIZE_RULE_BILINEAR: ResizeRule.ValueType  # 1
 """Bilinear between pixel centres, with no antialiasing, like OpenCV's INTER_LINEAR."""
 global___ResizeRule = ResizeRule
+
+class _Notice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _NoticeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Notice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    NOTICE_UNSPECIFIED: _Notice.ValueType  # 0
+    NOTICE_WORKING: _Notice.ValueType  # 1
+    """Every 40 ms while a request is waiting and the engine is making progress."""
+    NOTICE_DRAINING: _Notice.ValueType  # 2
+    """The server will exit soon. It serves this stream meanwhile; join another replica, then close."""
+
+class Notice(_Notice, metaclass=_NoticeEnumTypeWrapper): ...
+
+NOTICE_UNSPECIFIED: Notice.ValueType  # 0
+NOTICE_WORKING: Notice.ValueType  # 1
+"""Every 40 ms while a request is waiting and the engine is making progress."""
+NOTICE_DRAINING: Notice.ValueType  # 2
+"""The server will exit soon. It serves this stream meanwhile; join another replica, then close."""
+global___Notice = Notice
 
 class _ErrorCode:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -118,6 +169,8 @@ class DescribeResponse(google.protobuf.message.Message):
     RAW_UNITS_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    RTC_MODE_FIELD_NUMBER: builtins.int
+    ROBOTS_FIELD_NUMBER: builtins.int
     policy: builtins.str
     """"pi0" or "pi05"."""
     fingerprint: builtins.str
@@ -150,6 +203,9 @@ class DescribeResponse(google.protobuf.message.Message):
     def limits(self) -> global___Limits: ...
     engine: builtins.str
     """How chunks are computed, for people to read."""
+    rtc_mode: global___RtcMode.ValueType
+    robots: builtins.int
+    """How many robots have joined this replica."""
     def __init__(
         self,
         *,
@@ -169,9 +225,11 @@ class DescribeResponse(google.protobuf.message.Message):
         raw_units: builtins.bool = ...,
         limits: global___Limits | None = ...,
         engine: builtins.str = ...,
+        rtc_mode: global___RtcMode.ValueType = ...,
+        robots: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action_dim", b"action_dim", "action_names", b"action_names", "cameras", b"cameras", "control_hz", b"control_hz", "engine", b"engine", "fingerprint", b"fingerprint", "horizon", b"horizon", "image_size", b"image_size", "limits", b"limits", "n_action_steps", b"n_action_steps", "noise_dim", b"noise_dim", "policy", b"policy", "raw_units", b"raw_units", "resize_rule", b"resize_rule", "state_dim", b"state_dim", "state_names", b"state_names"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action_dim", b"action_dim", "action_names", b"action_names", "cameras", b"cameras", "control_hz", b"control_hz", "engine", b"engine", "fingerprint", b"fingerprint", "horizon", b"horizon", "image_size", b"image_size", "limits", b"limits", "n_action_steps", b"n_action_steps", "noise_dim", b"noise_dim", "policy", b"policy", "raw_units", b"raw_units", "resize_rule", b"resize_rule", "robots", b"robots", "rtc_mode", b"rtc_mode", "state_dim", b"state_dim", "state_names", b"state_names"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -207,6 +265,7 @@ class Limits(google.protobuf.message.Message):
     MAX_FRAME_PIXELS_FIELD_NUMBER: builtins.int
     MAX_PROMPT_BYTES_FIELD_NUMBER: builtins.int
     MAX_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_STREAMS_FIELD_NUMBER: builtins.int
     max_message_bytes: builtins.int
     max_frame_pixels: builtins.int
     """Height times width, of one frame."""
@@ -214,6 +273,7 @@ class Limits(google.protobuf.message.Message):
     """In UTF-8."""
     max_prompt_tokens: builtins.int
     """Counting what the server adds: for pi05, the state."""
+    max_streams: builtins.int
     def __init__(
         self,
         *,
@@ -221,14 +281,15 @@ class Limits(google.protobuf.message.Message):
         max_frame_pixels: builtins.int = ...,
         max_prompt_bytes: builtins.int = ...,
         max_prompt_tokens: builtins.int = ...,
+        max_streams: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["max_frame_pixels", b"max_frame_pixels", "max_message_bytes", b"max_message_bytes", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_tokens", b"max_prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["max_frame_pixels", b"max_frame_pixels", "max_message_bytes", b"max_message_bytes", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_tokens", b"max_prompt_tokens", "max_streams", b"max_streams"]) -> None: ...
 
 global___Limits = Limits
 
 @typing_extensions.final
 class InferRequest(google.protobuf.message.Message):
-    """One observation."""
+    """One observation, or a join."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -238,6 +299,9 @@ class InferRequest(google.protobuf.message.Message):
     PROMPT_FIELD_NUMBER: builtins.int
     NOISE_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    LEFTOVER_FIELD_NUMBER: builtins.int
+    DEADLINE_MS_FIELD_NUMBER: builtins.int
+    JOIN_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Any number that the client likes. The response repeats it."""
     @property
@@ -253,6 +317,16 @@ class InferRequest(google.protobuf.message.Message):
         """horizon rows of noise_dim standard normal values."""
     seed: builtins.int
     """The same seed gives the same noise."""
+    @property
+    def leftover(self) -> global___Leftover:
+        """For real-time chunking: the new chunk continues these actions."""
+    deadline_ms: builtins.float
+    """How long after this request arrives its response must leave. Earlier deadlines go first, and
+    a request with none goes last. A late chunk is still sent.
+    """
+    @property
+    def join(self) -> global___Join:
+        """If set, this is no observation, and only request_id is read beside it."""
     def __init__(
         self,
         *,
@@ -262,12 +336,70 @@ class InferRequest(google.protobuf.message.Message):
         prompt: builtins.str = ...,
         noise: global___Matrix | None = ...,
         seed: builtins.int = ...,
+        leftover: global___Leftover | None = ...,
+        deadline_ms: builtins.float | None = ...,
+        join: global___Join | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["noise", b"noise", "randomness", b"randomness", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["frames", b"frames", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "request_id", b"request_id", "seed", b"seed", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "seed", b"seed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "request_id", b"request_id", "seed", b"seed", "state", b"state"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_deadline_ms", b"_deadline_ms"]) -> typing_extensions.Literal["deadline_ms"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["randomness", b"randomness"]) -> typing_extensions.Literal["noise", "seed"] | None: ...
 
 global___InferRequest = InferRequest
+
+@typing_extensions.final
+class Leftover(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTIONS_FIELD_NUMBER: builtins.int
+    DELAY_STEPS_FIELD_NUMBER: builtins.int
+    @property
+    def actions(self) -> global___Matrix:
+        """The actions not yet executed, in robot units, from the observed moment on. At most horizon rows."""
+    delay_steps: builtins.int
+    """How many of them will have been executed by the time the response arrives."""
+    def __init__(
+        self,
+        *,
+        actions: global___Matrix | None = ...,
+        delay_steps: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["actions", b"actions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "delay_steps", b"delay_steps"]) -> None: ...
+
+global___Leftover = Leftover
+
+@typing_extensions.final
+class Join(google.protobuf.message.Message):
+    """A robot declares its needs, once, before its first observation. The server answers with Joined,
+    and from then on also sends notices. If it could not keep this robot and those it already has
+    on time, it ends the stream with RESOURCE_EXHAUSTED instead; if its engine is stuck, with
+    UNAVAILABLE.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_PER_SECOND_FIELD_NUMBER: builtins.int
+    DEADLINE_MS_FIELD_NUMBER: builtins.int
+    CAMERAS_FIELD_NUMBER: builtins.int
+    requests_per_second: builtins.float
+    """0 for a robot that stops while it waits. It reserves nothing, and is always admitted."""
+    deadline_ms: builtins.float
+    """The deadline that its requests will usually have."""
+    cameras: builtins.int
+    """How many cameras it will send."""
+    def __init__(
+        self,
+        *,
+        requests_per_second: builtins.float = ...,
+        deadline_ms: builtins.float = ...,
+        cameras: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cameras", b"cameras", "deadline_ms", b"deadline_ms", "requests_per_second", b"requests_per_second"]) -> None: ...
+
+global___Join = Join
 
 @typing_extensions.final
 class Frame(google.protobuf.message.Message):
@@ -354,14 +486,20 @@ class InferResponse(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     SUPERSEDED_FIELD_NUMBER: builtins.int
+    JOINED_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
     request_id: builtins.int
-    """0 if the request could not be parsed."""
+    """0 for a notice, and if the request could not be parsed."""
     @property
     def chunk(self) -> global___Chunk: ...
     @property
     def error(self) -> global___Error: ...
     @property
     def superseded(self) -> global___Superseded: ...
+    @property
+    def joined(self) -> global___Joined: ...
+    notice: global___Notice.ValueType
+    """Answers no request. Only a stream that has joined gets these."""
     def __init__(
         self,
         *,
@@ -369,12 +507,30 @@ class InferResponse(google.protobuf.message.Message):
         chunk: global___Chunk | None = ...,
         error: global___Error | None = ...,
         superseded: global___Superseded | None = ...,
+        joined: global___Joined | None = ...,
+        notice: global___Notice.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "outcome", b"outcome", "superseded", b"superseded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "outcome", b"outcome", "request_id", b"request_id", "superseded", b"superseded"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["outcome", b"outcome"]) -> typing_extensions.Literal["chunk", "error", "superseded"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "outcome", b"outcome", "superseded", b"superseded"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "outcome", b"outcome", "request_id", b"request_id", "superseded", b"superseded"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["outcome", b"outcome"]) -> typing_extensions.Literal["chunk", "error", "superseded", "joined", "notice"] | None: ...
 
 global___InferResponse = InferResponse
+
+@typing_extensions.final
+class Joined(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    fingerprint: builtins.str
+    """As in DescribeResponse."""
+    def __init__(
+        self,
+        *,
+        fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint"]) -> None: ...
+
+global___Joined = Joined
 
 @typing_extensions.final
 class Chunk(google.protobuf.message.Message):
@@ -384,6 +540,7 @@ class Chunk(google.protobuf.message.Message):
     MASKED_CAMERAS_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
+    ROBOTS_FIELD_NUMBER: builtins.int
     @property
     def actions(self) -> global___Matrix:
         """horizon rows of action_dim finite values, in robot units. Row 0 is for the observed moment."""
@@ -394,6 +551,8 @@ class Chunk(google.protobuf.message.Message):
     """As in DescribeResponse."""
     @property
     def timings(self) -> global___Timings: ...
+    robots: builtins.int
+    """As in DescribeResponse, for robots that balance themselves over replicas."""
     def __init__(
         self,
         *,
@@ -401,9 +560,10 @@ class Chunk(google.protobuf.message.Message):
         masked_cameras: collections.abc.Iterable[builtins.str] | None = ...,
         fingerprint: builtins.str = ...,
         timings: global___Timings | None = ...,
+        robots: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["actions", b"actions", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "timings", b"timings"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "robots", b"robots", "timings", b"timings"]) -> None: ...
 
 global___Chunk = Chunk
 

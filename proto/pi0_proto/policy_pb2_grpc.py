@@ -6,7 +6,8 @@ from pi0_proto import policy_pb2 as pi0__proto_dot_policy__pb2
 
 
 class PolicyServiceStub(object):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE until it is ready.
+    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
+    or drains, and another replica may then be tried.
     """
 
     def __init__(self, channel):
@@ -28,7 +29,8 @@ class PolicyServiceStub(object):
 
 
 class PolicyServiceServicer(object):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE until it is ready.
+    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
+    or drains, and another replica may then be tried.
     """
 
     def Describe(self, request, context):
@@ -41,6 +43,7 @@ class PolicyServiceServicer(object):
     def Infer(self, request_iterator, context):
         """One long-lived stream per robot. Each request gets exactly one response, not always in order.
         A bad request does not end the stream; only a message over Limits.max_message_bytes does.
+        Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -67,7 +70,8 @@ def add_PolicyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PolicyService(object):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE until it is ready.
+    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
+    or drains, and another replica may then be tried.
     """
 
     @staticmethod

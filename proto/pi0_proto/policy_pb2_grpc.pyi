@@ -8,7 +8,9 @@ import grpc
 import pi0_proto.policy_pb2
 
 class PolicyServiceStub:
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE until it is ready."""
+    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
+    or drains, and another replica may then be tried.
+    """
 
     def __init__(self, channel: grpc.Channel) -> None: ...
     Describe: grpc.UnaryUnaryMultiCallable[
@@ -22,10 +24,13 @@ class PolicyServiceStub:
     ]
     """One long-lived stream per robot. Each request gets exactly one response, not always in order.
     A bad request does not end the stream; only a message over Limits.max_message_bytes does.
+    Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
     """
 
 class PolicyServiceServicer(metaclass=abc.ABCMeta):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE until it is ready."""
+    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
+    or drains, and another replica may then be tried.
+    """
 
     @abc.abstractmethod
     def Describe(
@@ -42,6 +47,7 @@ class PolicyServiceServicer(metaclass=abc.ABCMeta):
     ) -> collections.abc.Iterator[pi0_proto.policy_pb2.InferResponse]:
         """One long-lived stream per robot. Each request gets exactly one response, not always in order.
         A bad request does not end the stream; only a message over Limits.max_message_bytes does.
+        Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
         """
 
 def add_PolicyServiceServicer_to_server(servicer: PolicyServiceServicer, server: grpc.Server) -> None: ...

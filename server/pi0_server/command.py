@@ -34,8 +34,7 @@ def run() -> NoReturn:
 
             print(check_checkpoint(settings))
         else:
-            address = (settings.host, settings.port, settings.metrics_port)
-            uvloop.run(serve(partial(_load, settings), *address))
+            uvloop.run(serve(partial(_load, settings), settings))
     except Exception as error:
         log.debug("the cause of the exit", exc_info=True)
         _exit(

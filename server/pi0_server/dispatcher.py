@@ -1,19 +1,24 @@
-"""Feeding the engine's thread with the requests that wait, oldest first."""
+"""Between the event loop and the engine's thread: one batch at a time, back to back."""
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pi0_model.engine.interface import Runner, StageTimes
+from pi0_model.engine.interface import Result, Runner, StageTimes
 from pi0_model.errors import InferenceError
 from pi0_model.normalization import Floats
 from pi0_model.transforms import ModelInput
+from pi0_server.admission import Admission
+from pi0_server.scheduler import Job, Scheduler
 
 log = logging.getLogger(__name__)
+
+HANG_SECONDS = 60.0  # this far past twenty times its cost, a batch will never end
+_STAGING_LEAD = 0.004  # how long before a batch should end the next one's pixels are laid out
 
 
 class Outcome(NamedTuple):
@@ -23,53 +28,89 @@ class Outcome(NamedTuple):
     batch_size: int
 
 
-@dataclass
-class _Job:
-    item: ModelInput
-    outcome: asyncio.Future[Outcome | None]
-    queued_at: float = field(default_factory=time.monotonic)
+# Called once, on the event loop. None means that the request was superseded.
+Answer = Callable[[Outcome | InferenceError | None], None]
+_Job = Job[tuple[ModelInput, Answer]]
 
 
 class Dispatcher:
-    """Lives on the event loop. A robot has at most one request waiting."""
-
     def __init__(self, engine: Runner, engine_thread: Executor) -> None:
         self._engine = engine
         self._engine_thread = engine_thread
-        self._waiting: dict[Hashable, _Job] = {}
-        self._arrived = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._scheduler: Scheduler[tuple[ModelInput, Answer]] = Scheduler(
+            engine.cost, engine.max_batch
+        )
+        self.admission = Admission(engine.cost, engine.max_batch)
+        self.failure: asyncio.Future[None] = self._loop.create_future()  # of the device, for good
+        self._timers: list[asyncio.TimerHandle] = []  # not empty while a batch runs
+        self._overdue_at = math.inf
 
-    def submit(self, robot: Hashable, item: ModelInput) -> asyncio.Future[Outcome | None]:
-        """The outcome is None if the robot sends another request before this one starts."""
-        if older := self._waiting.get(robot):
-            older.outcome.set_result(None)
-        job = self._waiting[robot] = _Job(item, asyncio.get_running_loop().create_future())
-        self._arrived.set()
-        return job.outcome
+    @property
+    def is_stuck(self) -> bool:
+        """The running batch is so far past its cost that robots had better look elsewhere."""
+        return time.monotonic() > self._overdue_at
 
-    def withdraw(self, robot: Hashable) -> None:
-        self._waiting.pop(robot, None)
+    def submit(self, robot: Hashable, item: ModelInput, deadline: float, answer: Answer) -> None:
+        shape = len(item.images), len(item.tokens)
+        self.admission.observe(robot, *shape)
+        job = Job(robot, (item, answer), *shape, time.monotonic(), deadline)
+        if superseded := self._scheduler.add(job):
+            superseded.payload[1](None)
+        if not self._timers:
+            self._start_next()
 
-    async def run(self) -> None:
-        """Ends only by raising, when the device has failed for good."""
-        while await self._arrived.wait():
-            while self._waiting:
-                size = max(n for n in self._engine.batch_sizes if n <= len(self._waiting))
-                await self._run_batch([self._waiting.pop(r) for r in list(self._waiting)[:size]])
-            self._arrived.clear()
+    def leave(self, robot: Hashable) -> None:
+        self._scheduler.remove(robot)
+        self.admission.leave(robot)
 
-    async def _run_batch(self, jobs: list[_Job]) -> None:
-        loop, started = asyncio.get_running_loop(), time.monotonic()
-        try:
-            result = await loop.run_in_executor(
-                self._engine_thread, self._engine.run, [job.item for job in jobs]
-            )
-        except Exception:
-            log.exception("the engine failed on a batch of %d", len(jobs))
-            for job in jobs:
-                job.outcome.set_exception(InferenceError("the engine failed; see the server's log"))
-            await loop.run_in_executor(self._engine_thread, self._engine.check_device)
+    def _start_next(self) -> None:
+        if self.failure.done():
             return
-        for job, actions in zip(jobs, result.actions, strict=True):
-            queue_ms = 1e3 * (started - job.queued_at)
-            job.outcome.set_result(Outcome(actions, result.times, queue_ms, len(jobs)))
+        now = time.monotonic()
+        if batch := self._scheduler.take(now, self._patient_limit()):
+            cost = self._scheduler.seconds_for(batch)
+            self._overdue_at = now + 3 * cost + 0.25
+            hung = RuntimeError("the engine has hung")
+            self._timers = [self._loop.call_later(20 * cost + HANG_SECONDS, self._fail, hung)]
+            if cost > _STAGING_LEAD:
+                self._timers.append(self._loop.call_later(cost - _STAGING_LEAD, self._stage_next))
+            self._engine_thread.submit(self._run, batch, now)
+
+    def _stage_next(self) -> None:
+        """Only a guess, so a more urgent request or a newer observation can still get ahead."""
+        if batch := self._scheduler.peek(time.monotonic() + _STAGING_LEAD, self._patient_limit()):
+            self._engine.stage([job.payload[0] for job in batch])
+
+    def _patient_limit(self) -> float:
+        return self.admission.shortest_deadline / 3
+
+    def _run(self, batch: list[_Job], started: float) -> None:
+        """On the engine's thread."""
+        result = None
+        try:
+            result = self._engine.run([job.payload[0] for job in batch])
+        except Exception:
+            log.exception("the engine failed on a batch of %d", len(batch))
+            try:
+                self._engine.check_device()
+            except Exception as error:
+                self._loop.call_soon_threadsafe(self._fail, error)
+        self._loop.call_soon_threadsafe(self._finish, batch, started, result)
+
+    def _finish(self, batch: list[_Job], started: float, result: Result | None) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+        self._overdue_at = math.inf
+        self._start_next()  # first, so that the device does not wait for these replies
+        for row, job in enumerate(batch):
+            _, answer = job.payload
+            if result is None:
+                answer(InferenceError("the engine failed; see the server's log"))
+            else:
+                queue_ms = 1e3 * (started - job.arrived)
+                answer(Outcome(result.actions[row], result.times, queue_ms, len(batch)))
+
+    def _fail(self, error: Exception) -> None:
+        if not self.failure.done():
+            self.failure.set_exception(error)

@@ -1,6 +1,7 @@
 """From an InferRequest, which may hold anything, to the model's input."""
 
 import io
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -39,6 +40,9 @@ def read_request(
             f"the cameras {gone} were in this stream's earlier requests, but are missing now. "
             "To go on without them, open a new stream"
         )
+    if not 0 <= request.deadline_ms < math.inf:
+        raise ObservationError(f"deadline_ms must be 0 or more, not {request.deadline_ms}")
+    leftover = request.leftover.actions
     frames = {frame.camera: frame for frame in request.frames}
     item = transforms.prepare(
         [_read_frame(frames[name], transforms.recipe.image_size) for name in cameras.values()],
@@ -46,6 +50,10 @@ def read_request(
         request.prompt,
         noise=_read_matrix(request.noise, "the noise") if request.HasField("noise") else None,
         seed=request.seed if request.HasField("seed") else None,
+        leftover=_read_matrix(leftover, "the leftover")
+        if leftover.rows or leftover.values
+        else None,
+        delay=request.leftover.delay_steps,
     )
     return item, cameras.keys()
 

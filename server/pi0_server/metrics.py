@@ -28,6 +28,13 @@ class Metrics:
         self.ready = Gauge("pi0_ready", "1 while the policy is served.", registry=registry)
         self.policy = Info("pi0_policy", "The live checkpoint and engine.", registry=registry)
         self.streams = Gauge("pi0_streams", "Open Infer streams.", registry=registry)
+        self.robots = Gauge("pi0_robots", "Streams that have joined.", registry=registry)
+        self.robots_refused = Counter(
+            "pi0_robots_refused", "Joins refused for lack of capacity.", registry=registry
+        )
+        self.deadlines_missed = Counter(
+            "pi0_deadlines_missed", "Chunks that left after their deadline.", registry=registry
+        )
         requests = Counter("pi0_requests", "Answered requests.", ["outcome"], registry=registry)
         self._requests = {outcome: requests.labels(outcome) for outcome in _OUTCOMES}
         stages = Histogram(
@@ -44,7 +51,8 @@ class Metrics:
         outcome = str(response.WhichOneof("outcome"))
         if outcome == "error":
             outcome = pb.ErrorCode.Name(response.error.code).removeprefix("ERROR_CODE_").lower()
-        self._requests[outcome].inc()
+        if outcome in self._requests:
+            self._requests[outcome].inc()
         if outcome == "chunk":
             for name, histogram in self._stages.items():
                 histogram.observe(getattr(response.chunk.timings, name) / 1e3)

@@ -1,6 +1,7 @@
-"""The life of the process: listen, load, serve, stop."""
+"""The life of the process: listen, load, serve, drain, stop."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import signal
@@ -18,6 +19,7 @@ from pi0_server.metrics import Metrics
 from pi0_server.policy import MAX_MESSAGE_BYTES, Policy
 from pi0_server.probes import ProbeServer
 from pi0_server.service import SERVICE_NAME, PolicyService
+from pi0_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,10 @@ _OPTIONS = (
     # By default a second server could bind the same port, and take some of this one's robots.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
+    # A robot that vanishes without a word gives up its place after these two.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
@@ -83,7 +87,7 @@ class Server:
             )
             await self._set_ready(True)
             log.info("ready on %s after %.1f s", self.address, time.monotonic() - started)
-            await dispatcher.run()
+            await dispatcher.failure
         except Exception:
             self._probes.passing["/healthz"] = False
             raise
@@ -93,6 +97,13 @@ class Server:
             self._probes.close()
             engine_thread.shutdown(wait=False)
 
+    async def drain(self, seconds: float) -> None:
+        """Take no new robot, and go on serving those that are here until they have moved."""
+        await self._set_ready(False)
+        log.info("draining: robots have %g s to move to another replica", seconds)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._service.drain(), seconds)
+
     async def _set_ready(self, ready: bool) -> None:
         self._probes.passing["/readyz"] = ready
         self._metrics.ready.set(ready)
@@ -101,14 +112,23 @@ class Server:
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
 
-async def serve(load: Callable[[], Policy], host: str, port: int, metrics_port: int) -> None:
-    """Until SIGTERM or SIGINT."""
-    server = Server()
-    await server.listen(host, port, metrics_port)
+async def serve(load: Callable[[], Policy], settings: Settings) -> None:
+    """Until SIGINT, or SIGTERM and the drain that follows it."""
+    server, terminated = Server(), asyncio.Event()
+    await server.listen(settings.host, settings.port, settings.metrics_port)
     running = asyncio.create_task(server.run(load))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+
+    async def drain_then_stop() -> None:
+        await terminated.wait()
+        await server.drain(settings.drain_seconds)
+        running.cancel()
+
+    stopping = asyncio.create_task(drain_then_stop())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, running.cancel)
     try:
         await running
     except asyncio.CancelledError:
         log.info("stopped")
+    finally:
+        stopping.cancel()

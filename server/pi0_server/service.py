@@ -1,5 +1,6 @@
 """The gRPC methods of pi0.v1.PolicyService."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -8,8 +9,8 @@ import grpc
 from pi0_proto import policy_pb2 as pb
 from pi0_server.dispatcher import Dispatcher
 from pi0_server.metrics import Metrics
-from pi0_server.policy import Policy
-from pi0_server.stream import RobotStream
+from pi0_server.policy import MAX_STREAMS, Policy
+from pi0_server.stream import EndStream, Fleet, RobotStream
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 
@@ -19,10 +20,22 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class PolicyService:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._serving: tuple[Policy, Dispatcher] | None = None
+        self._fleet: Fleet | None = None
+        self._streams: set[RobotStream] = set()
+        self._draining = False
+        metrics.streams.set_function(lambda: len(self._streams))
 
     def open(self, policy: Policy, dispatcher: Dispatcher) -> None:
-        self._serving = policy, dispatcher
+        fleet = self._fleet = Fleet(policy, dispatcher, self._metrics)
+        self._metrics.robots.set_function(lambda: len(fleet.joined))
+
+    async def drain(self) -> None:
+        """Returns when the last stream has ended."""
+        self._draining = True
+        for stream in self._streams:
+            stream.drain()
+        while self._streams:
+            await asyncio.sleep(0.02)
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Not the generated one: there, a message that does not parse would end the stream."""
@@ -37,15 +50,25 @@ class PolicyService:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _describe(self, _: bytes, context: Context) -> pb.DescribeResponse:
-        policy, _dispatcher = await self._when_serving(context)
-        return policy.describe()
+        fleet = await self._available_fleet(context)
+        description = fleet.policy.describe()
+        description.robots = len(fleet.joined)
+        return description
 
     async def _infer(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        stream = RobotStream(*await self._when_serving(context), self._metrics)
-        with self._metrics.streams.track_inprogress():
+        stream = RobotStream(await self._available_fleet(context))
+        if len(self._streams) >= MAX_STREAMS:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
+        self._streams.add(stream)
+        try:
             await stream.serve(messages, context.write)
+        except EndStream as end:
+            await context.abort(end.code, end.details)
+        finally:
+            self._streams.discard(stream)
 
-    async def _when_serving(self, context: Context) -> tuple[Policy, Dispatcher]:
-        if self._serving is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the policy is still loading")
-        return self._serving
+    async def _available_fleet(self, context: Context) -> Fleet:
+        if self._fleet is None or self._draining:
+            reason = "it is shutting down" if self._draining else "the policy is still loading"
+            await context.abort(grpc.StatusCode.UNAVAILABLE, reason)
+        return self._fleet

@@ -67,7 +67,9 @@ def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) ->
     if head_dim >= _WIDE_HEAD:
         return ops.attend(queries, cache, first, end)
     rows, seen = queries.view(batch, 1, -1, head_dim), ops.visible_slots(queries, cache, first, end)
-    attended = F.scaled_dot_product_attention(rows, *cache[:, :, None], seen[:, None])
+    attended = F.scaled_dot_product_attention(
+        rows, cache[0, :, None], cache[1, :, None], seen[:, None]
+    )
     return attended.reshape_as(queries)
 
 

@@ -87,8 +87,8 @@ def close_branch(
     )  # fmt: skip
     new_residual, normed = torch.empty_like(residual), branch.new_empty(rows, width)
     programs.add_and_norm[(rows,)](
-        partials, residual, gate, scale, shift, new_residual, normed, width, splits, scale.ndim == 2,
-        **_options(branch, warps=8),
+        partials, residual, gate, scale, shift, new_residual, normed,
+        width, splits, scale.ndim == 2, **_options(branch, warps=8),
     )  # fmt: skip
     return new_residual, normed
 

@@ -72,7 +72,8 @@ def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) ->
     scores = (queries * head_dim**-0.5).view(batch, -1, head_dim) @ cache[0].mT
     seen = visible_slots(queries, cache, first, end)
     scores += torch.where(seen, 0, MASKED).to(scores.dtype)
-    return (scores.softmax(-1) @ cache[1]).view_as(queries)
+    attended: Tensor = scores.softmax(-1) @ cache[1]
+    return attended.view_as(queries)
 
 
 def gated_mlp(normed: Tensor, weight: Tensor) -> Tensor:

@@ -1,0 +1,171 @@
+"""`pi0-load`: drive real Controllers against a server, and report how they fared."""
+
+import argparse
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from pi0_client import Controller, PolicyClient, PolicyError
+
+STARVATION_LIMIT = 0.001
+
+
+@dataclass(frozen=True)
+class Report:
+    robots: int
+    admitted: int  # those that got a chunk
+    refused: int  # those that found every replica full, and never did
+    achieved_hz: float  # well under --hz means that this machine is the bottleneck
+    chunks: int
+    chunks_per_second: float
+    latency_ms: dict[str, float]
+    ticks: int  # since each robot's first action
+    starved_ticks: int
+    starved_fraction: float
+    moves: int
+
+    @property
+    def holds(self) -> bool:
+        return self.admitted == self.robots and self.starved_fraction < STARVATION_LIMIT
+
+    def __str__(self) -> str:
+        latency = ", ".join(f"{name} {ms:.1f}" for name, ms in self.latency_ms.items()) or "none"
+        return (
+            f"{self.robots} robots at {self.achieved_hz:.1f} Hz: {self.admitted} admitted, "
+            f"{self.refused} refused; {self.chunks_per_second:.1f} chunks/s; latency ms {latency}; "
+            f"{self.starved_ticks} of {self.ticks} ticks starved ({self.starved_fraction:.3%}); "
+            f"{self.moves} moves"
+        )
+
+
+def run_load(
+    addresses: Sequence[str],
+    robots: int,
+    hz: float,
+    seconds: float,
+    *,
+    frame: tuple[int, int] | None = None,
+    prompt: str = "pick up the cube",
+    each_tick: Callable[[float], None] = lambda elapsed: None,
+    **options: Any,
+) -> Report:
+    """`options` go to each Controller. One thread ticks them all, and starts them in turn."""
+    observation = _observation(addresses, frame)
+    latencies: list[float] = []
+    with ExitStack() as stack:
+        fleet = [
+            stack.enter_context(
+                Controller(addresses, hz, on_chunk=lambda _, s: latencies.append(s), **options)
+            )
+            for _ in range(robots)
+        ]
+        started = next_tick = time.monotonic()
+        rounds, ramp = 0, min(0.5, seconds / 10)
+        while (elapsed := time.monotonic() - started) < seconds:
+            each_tick(elapsed)
+            for robot in fleet[: 1 + int(robots * elapsed / ramp)]:
+                robot.step(**observation, prompt=prompt)
+            rounds += 1
+            # Ticks that were missed are not made up: a burst of them would empty the buffers.
+            next_tick = max(next_tick + 1 / hz, time.monotonic())
+            time.sleep(max(next_tick - time.monotonic(), 0))
+        counts = [robot.statistics for robot in fleet]
+    starved = sum(c.starved_ticks for c in counts)
+    ticks = starved + sum(c.ticks - c.idle_ticks for c in counts)
+    levels = {"p50": 50, "p90": 90, "p99": 99, "max": 100} if latencies else {}
+    return Report(
+        robots=robots,
+        admitted=sum(c.chunks > 0 for c in counts),
+        refused=sum(c.refused_joins > 0 and not c.chunks for c in counts),
+        achieved_hz=rounds / elapsed,
+        chunks=len(latencies),
+        chunks_per_second=len(latencies) / elapsed,
+        latency_ms={name: 1e3 * float(np.percentile(latencies, q)) for name, q in levels.items()},
+        ticks=ticks,
+        starved_ticks=starved,
+        starved_fraction=starved / max(ticks, 1),
+        moves=sum(c.moves for c in counts),
+    )
+
+
+def most_robots(
+    trial: Callable[[int], Report], start: int, limit: int = 1024
+) -> tuple[int, Report]:
+    """The largest fleet that holds, and its report; or 0, and the report of a lone robot."""
+    reports: dict[int, Report] = {}
+    holds, fails, robots = 0, limit + 1, min(start, limit)
+    while fails - holds > 1:
+        reports[robots] = trial(robots)
+        holds, fails = (robots, fails) if reports[robots].holds else (holds, robots)
+        robots = min(2 * holds, limit) if fails > limit else (holds + fails) // 2
+    return holds, reports[max(holds, 1)]
+
+
+def _observation(addresses: Sequence[str], frame: tuple[int, int] | None) -> dict[str, Any]:
+    for address in addresses:
+        try:
+            with PolicyClient(address, timeout=10 / len(addresses)) as client:
+                description = client.describe()
+            break
+        except PolicyError:
+            if address is addresses[-1]:
+                raise
+    shape = (*(frame or (description.image_size,) * 2), 3)
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    cameras = [c.key for c in description.cameras if c.use in ("required", "optional")]
+    return {"images": dict.fromkeys(cameras, pixels), "state": np.zeros(description.state_dim)}
+
+
+def _frame_size(text: str) -> tuple[int, int]:
+    height, width = map(int, text.lower().split("x"))
+    return height, width
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="pi0-load", description=__doc__)
+    parser.add_argument("addresses", nargs="+", metavar="ADDRESS", help="host:port of each replica")
+    parser.add_argument("--robots", type=int, default=1)
+    parser.add_argument("--hz", type=float, default=50)
+    parser.add_argument("--seconds", type=float, default=10, help="of each run")
+    parser.add_argument("--replan-after", type=int, metavar="STEPS")
+    parser.add_argument(
+        "--frame", type=_frame_size, metavar="HEIGHTxWIDTH", help="default: the model's"
+    )
+    parser.add_argument("--prompt", default="pick up the cube")
+    parser.add_argument("--search", action="store_true", help="for the most robots that it holds")
+    parser.add_argument("--json", action="store_true", help="print one object, and nothing else")
+    arguments = parser.parse_args()
+    if min(arguments.robots, arguments.hz, arguments.seconds, arguments.replan_after or 1) <= 0:
+        parser.error("--robots, --hz, --seconds and --replan-after must be positive")
+    logging.getLogger("pi0_client").setLevel(logging.ERROR)  # refusals are counted instead
+
+    def trial(robots: int) -> Report:
+        report = run_load(
+            ",".join(arguments.addresses).split(","), robots, arguments.hz, arguments.seconds,
+            frame=arguments.frame, prompt=arguments.prompt, replan_after=arguments.replan_after,
+        )  # fmt: skip
+        print(report, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+        return report
+
+    try:
+        if arguments.search:
+            most, report = most_robots(trial, arguments.robots)
+            result = asdict(report) | {"most_robots": most}
+            summary = f"it holds {most} robots with under {STARVATION_LIMIT:.1%} of ticks starved"
+        else:
+            result, summary = asdict(trial(arguments.robots)), None
+    except PolicyError as error:
+        sys.exit(f"pi0-load: error: {error}")
+    if arguments.json or summary:
+        print(json.dumps(result) if arguments.json else summary)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Whether one more robot can be kept on time, with all who are here. Pure logic, in seconds."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from pi0_server.scheduler import Cost
+
+_HEADROOM = 0.9  # for the network, the host's own work, and requests from outside the fleet
+
+
+@dataclass
+class Needs:
+    rate: float  # requests a second
+    deadline: float
+    cameras: int
+    tokens: int
+
+
+class Admission:
+    def __init__(self, cost: Cost, max_batch: int) -> None:
+        self._cost = cost
+        self._max_batch = max_batch
+        self._robots: dict[Hashable, Needs] = {}
+        self.shortest_deadline = math.inf
+
+    def admit(self, robot: Hashable, needs: Needs) -> bool:
+        """A first robot is always admitted: there is nobody for it to make late."""
+        if self._robots and not self._fits([*self._robots.values(), needs]):
+            return False
+        self._robots[robot] = needs
+        self.shortest_deadline = min(self.shortest_deadline, needs.deadline)
+        return True
+
+    def observe(self, robot: Hashable, cameras: int, tokens: int) -> None:
+        if needs := self._robots.get(robot):
+            needs.cameras, needs.tokens = cameras, tokens
+
+    def leave(self, robot: Hashable) -> None:
+        if self._robots.pop(robot, None):
+            self.shortest_deadline = min(
+                (n.deadline for n in self._robots.values()), default=math.inf
+            )
+
+    def _fits(self, robots: list[Needs]) -> bool:
+        cameras, tokens = max(n.cameras for n in robots), max(n.tokens for n in robots)
+        sizes = range(1, min(self._max_batch, len(robots)) + 1)
+        cost = {size: self._cost(size, cameras, tokens) for size in sizes}
+        # to_serve[n]: the least time in which n requests can be answered.
+        to_serve = [0.0]
+        for count in range(1, len(robots) + 1):
+            to_serve.append(min(cost[s] + to_serve[max(count - s, 0)] for s in sizes))
+
+        if sum(n.rate for n in robots) * min(cost[s] / s for s in sizes) > _HEADROOM:
+            return False
+        # The worst case: all who are this urgent ask at once, just as a batch of the others starts.
+        deadlines = sorted(n.deadline for n in robots)
+        for deadline in set(deadlines):
+            urgent = bisect_right(deadlines, deadline)
+            others = min(len(robots) - urgent, self._max_batch)
+            if to_serve[urgent] + to_serve[others] > _HEADROOM * deadline:
+                return False
+        return True
