@@ -135,9 +135,13 @@ class HeldEngine:
         self.batches = []
         self.failures = []
         self.device_is_dead = False
+        self.cost_by_batch = None
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
+
+    def cost(self, batch, *shape):
+        return self.cost_by_batch(batch) if self.cost_by_batch else self._engine.cost(batch, *shape)
 
     def run(self, items):
         self.batches.append(len(items))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine import compiled, onednn, startup
 from pi0_model.engine.buckets import Bucket, Buckets
+from pi0_model.engine.costs import CostTable
 from pi0_model.engine.device import choose_device
 from pi0_model.engine.probes import make_probe
 from pi0_model.errors import SetupError
@@ -55,6 +56,23 @@ def test_a_nan_reaches_neither_a_batch_mate_nor_a_later_request(running):
     assert reference.relative_error(engine.run([healthy, poisoned]).actions[0], expected) < 1e-5
     engine.run([poisoned] * 4)
     assert reference.relative_error(engine.run([healthy]).actions[0], expected) < 1e-5
+
+
+def test_staging_is_only_a_hint(running):
+    engine, plain, probe = running
+    a, b, c = probe(3, 9, 1), probe(2, 9, 2), probe(1, 9, 3)
+    for staged, batch in (([a, b], [a, b]), ([a, b], [b, a]), ([b, c], [b, a, c]), ([], [a])):
+        if staged:
+            engine.stage(staged)
+        for item, actions in zip(batch, engine.run(batch).actions, strict=True):
+            assert reference.relative_error(actions, plain.sample(item)) < 1e-5
+
+
+def test_costs_are_recent_medians_and_scale_to_buckets_that_have_not_run():
+    costs = CostTable(image_tokens=256)
+    for seconds in (9.0, 1.0, 2.0):
+        costs.record(Bucket(1, 1, 16), seconds)
+    assert (costs.seconds(Bucket(1, 1, 16)), costs.seconds(Bucket(4, 1, 16))) == (2.0, 8.0)
 
 
 def test_compiling_after_warm_up_is_an_error():

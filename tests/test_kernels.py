@@ -4,7 +4,11 @@ The interpreter's bfloat16 product is wrong, so these run in float32. `benchmark
 bfloat16 on a GPU.
 """
 
+import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,3 +75,12 @@ def test_close_branch(splits, adaptive, per_row):
 def test_project():
     arguments = torch.randn(2, 11, WIDTH), torch.randn(48, WIDTH), torch.randn(48)
     close(launch.project(Tile(16, 32, 32, 2), *arguments), ops.linear(*arguments))
+
+
+@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (89, 99), (90, 227)])
+def test_kernels_compile_at_real_sizes_and_fit_shared_memory(capability, kibibytes):
+    script = Path(__file__).with_name("compile_kernels.py")
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    output = subprocess.check_output([sys.executable, script, str(capability)], env=compiling)
+    for name, needs in json.loads(output).items():
+        assert (max if capability == 90 else min)(needs) <= kibibytes * 1024, name

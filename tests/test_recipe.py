@@ -63,6 +63,16 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(editable, change, cau
         copy.open()
 
 
+def test_a_fine_tune_that_kept_its_bases_features(editable):
+    copy = editable("lerobot_pi05")
+    with copy.json() as config:
+        config["input_features"]["observation.state"]["shape"] = [32]
+        config["input_features"]["observation.images.right_wrist_0_rgb"] = {"type": "VISUAL"}
+    recipe = copy.open().recipe
+    assert recipe.state_dim == 8
+    assert [camera.use for camera in recipe.cameras] == ["optional", "optional", "empty", "empty"]
+
+
 def test_the_older_name_of_the_relative_step_is_read(editable):
     copy = editable("lerobot_pi05_relative")
     with copy.step("relative_actions_processor") as step:

@@ -1,5 +1,6 @@
 """The server, as a client that knows only the .proto sees it."""
 
+import asyncio
 import dataclasses
 import io
 import pickle
@@ -23,7 +24,7 @@ from pi0_proto import policy_pb2 as pb
 from tests import reference
 from tests.server_process import http_get
 from tests.waiting import wait_until
-from tests.wire import actions_of, metric, open_stream, raw_frame, request_for
+from tests.wire import Stream, actions_of, metric, open_stream, raw_frame, request_for
 
 INVALID, FAILED = pb.ERROR_CODE_INVALID_OBSERVATION, pb.ERROR_CODE_INFERENCE_FAILED
 
@@ -100,6 +101,14 @@ BAD_REQUESTS = {
     "bytes; the limit is 16384": lambda r: setattr(r, "prompt", "a" * 20_000),
     "1599 values for 50 rows": lambda r: r.noise.values.pop(),
     "expected (50, 32)": lambda r: r.noise.MergeFrom(pb.Matrix(rows=32, columns=50)),
+    "at most 50 rows of 14": lambda r: r.leftover.actions.MergeFrom(
+        pb.Matrix(rows=1, columns=2, values=[0, 0])
+    ),
+    "leftover is not finite": lambda r: r.leftover.actions.MergeFrom(
+        pb.Matrix(rows=1, columns=14, values=[np.nan] * 14)
+    ),
+    "deadline_ms must be": lambda r: setattr(r, "deadline_ms", np.nan),
+    "must be finite": lambda r: setattr(r.join, "requests_per_second", -1),
     "noise is not finite": lambda r: r.noise.values.__setitem__(0, np.nan),
 }
 
@@ -176,6 +185,7 @@ def queue_behind(stream, request):
 def test_robots_share_a_batch_and_each_gets_its_own_chunk(held):
     cases = reference.cases("lerobot_pi0")
     a, b, c = (cases[name] for name in ("all_cameras", "resize", "missing_camera"))
+    held.engine.cost_by_batch = lambda batch: 1.0
     held.engine.gate.clear()
     with (
         open_stream(held.address) as x,
@@ -206,6 +216,55 @@ def test_a_newer_request_supersedes_a_queued_one(held, case):
         assert (response.request_id, response.WhichOneof("outcome")) == (2, "superseded")
         held.engine.gate.set()
         assert [next(stream.responses).request_id for _ in range(2)] == [1, 3]
+
+
+def test_the_earliest_deadline_runs_first_and_a_miss_is_counted(held, case):
+    relaxed, urgent = request_for(case), request_for(case)
+    relaxed.deadline_ms, urgent.deadline_ms = 600_000, 0
+    held.engine.cost_by_batch = float
+    held.engine.gate.clear()
+    with open_stream(held.address) as x, open_stream(held.address) as y:
+        x.send(request_for(case))
+        wait_until(lambda: held.engine.batches)
+        queue_behind(x, relaxed)
+        queue_behind(y, urgent)
+        held.engine.gate.set()
+        _, later = next(x.responses), next(x.responses).chunk.timings
+        sooner = next(y.responses).chunk.timings
+    assert later.queue_ms > sooner.queue_ms + sooner.denoise_ms
+    assert metric(held, "pi0_deadlines_missed_total") == 1
+
+
+def test_a_client_that_never_reads_holds_up_nobody(held, case):
+    refused = pb.InferRequest(frames=[pb.Frame(camera="x" * 80)] * 12)
+    counter = 'pi0_requests_total{outcome="invalid_observation"}'
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(held.address, small_window) as channel:
+        deaf = Stream(channel)
+        for _ in range(3000):
+            deaf.send(refused)
+        wait_until(lambda: metric(held, "pi0_streams"))
+        with open_stream(held.address) as stream:
+            for _ in range(10):
+                assert case.error(actions_of(stream.ask(request_for(case)))) < 1e-4
+        assert metric(held, counter) < 500
+        deaf.finish_sending()
+
+
+def test_draining_finishes_a_plain_streams_request_and_takes_no_new_stream(held, case):
+    held.engine.gate.clear()
+    with open_stream(held.address) as stream:
+        stream.send(request_for(case))
+        wait_until(lambda: held.engine.batches)
+        drained = asyncio.run_coroutine_threadsafe(held.drain(60), held.task.get_loop())
+        wait_until(lambda: probes(held) == [200, 503])
+        with pytest.raises(ServerUnavailable, match="shutting down"):
+            PolicyClient(held.address).describe(timeout=1)
+        held.engine.gate.set()
+        assert case.error(actions_of(next(stream.responses))) < 1e-4
+        with pytest.raises(grpc.RpcError, match="shutting down"):
+            next(stream.responses)
+    drained.result(30)
 
 
 def test_an_engine_error_is_typed_and_the_stream_lives(held, case):

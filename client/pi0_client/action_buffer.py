@@ -1,6 +1,7 @@
 """Which action comes next, and when to ask for more. Pure logic: the time is passed in."""
 
 import math
+import statistics
 from collections import deque
 from dataclasses import dataclass
 
@@ -31,13 +32,13 @@ class ActionBuffer:
     def __init__(self, hz: float, horizon: int, replan_after: int, stop_and_wait: bool) -> None:
         self._hz = hz
         self._horizon = horizon
-        self._replan_after = replan_after
+        self.replan_after = replan_after
         self._stop_and_wait = stop_and_wait
         self._actions: Actions = np.empty((0, 0), np.float32)
         self._executed = 0
         self._ticked_at: float | None = None
         self._delays: deque[float] = deque(maxlen=_DELAY_WINDOW)
-        self._warm = False
+        self._latest: deque[float] = deque(maxlen=5)  # delays again, to tell what is stale
         self.ticket: Ticket | None = None  # the only one whose chunk will be accepted
         self.in_motion = False  # a chunk has come since the last clear, so None would be starving
 
@@ -46,8 +47,13 @@ class ActionBuffer:
 
     @property
     def delay_steps(self) -> int | None:
-        """The longest recent wait for a chunk."""
-        return math.ceil(max(self._delays) * self._hz) if self._delays else None
+        """The longest recent wait for a chunk, unless that was a lone spike."""
+        if not self._delays:
+            return None
+        *others, longest = sorted(self._delays)
+        if len(others) > 1 and longest > 2 * others[-1]:
+            longest = others[-1]
+        return math.ceil(longest * self._hz)
 
     def clear(self) -> None:
         self._actions, self.ticket, self.in_motion = self._actions[:0], None, False
@@ -59,6 +65,11 @@ class ActionBuffer:
         if not self._stop_and_wait and gap > max(_PAUSE_SECONDS, _PAUSE_TICKS / self._hz):
             self.clear()
 
+    def excuse(self, seconds: float) -> None:
+        """Time that the robot spent at rest, waiting for its chunk, is no pause."""
+        if self._ticked_at is not None:
+            self._ticked_at += seconds
+
     def is_due(self) -> bool:
         return self.ticket is None and len(self) <= self._reserve()
 
@@ -66,7 +77,7 @@ class ActionBuffer:
         left = len(self)
         delay = left // 2 if self.delay_steps is None else self.delay_steps
         # A robot at rest is not harmed by waiting, so it does not push ahead of those that move.
-        can_wait = left if self.in_motion else self._horizon - self._replan_after
+        can_wait = left if self.in_motion else self._horizon - self.replan_after
         deadline = None if self._stop_and_wait else now + can_wait / self._hz
         self.ticket = Ticket(self._executed, now, self._actions, min(delay, left), deadline)
         return self.ticket
@@ -78,16 +89,17 @@ class ActionBuffer:
 
     def splice(self, ticket: Ticket, chunk: Actions, arrived_at: float) -> bool:
         """Go on with `chunk` from the step that the robot has really reached, if it is fresh."""
-        delay, usual = arrived_at - ticket.issued_at, max(self._delays, default=math.inf)
-        is_current = ticket is self.ticket
+        delay, is_current = arrived_at - ticket.issued_at, ticket is self.ticket
         self.forget(ticket)
-        if self._warm:  # the first one may have waited for anything
+        usual = math.inf
+        if self._latest:  # the first chunk may have waited for a warm-up, so it is no estimate
+            usual = statistics.median_low(self._latest)
             self._delays.append(delay)
-        self._warm = True
+        self._latest.append(delay)
         stale = delay > max(self._horizon / self._hz, 3 * usual) and not self._stop_and_wait
         if stale or not is_current:
             return False
-        end = self._replan_after if self._stop_and_wait else None
+        end = self.replan_after if self._stop_and_wait else None
         self._actions = chunk[self._executed - ticket.executed : end]
         self.in_motion = not self._stop_and_wait
         return True
@@ -104,4 +116,4 @@ class ActionBuffer:
         if self._stop_and_wait or min(self._delays, default=0) * self._hz >= self._horizon:
             return 0  # every chunk is late anyway, and an early one would be mostly in the past
         needed = (self.delay_steps or 0) + _SPARE_STEPS
-        return max(self._horizon - self._replan_after, min(needed, self._horizon * 3 // 4))
+        return max(self._horizon - self.replan_after, min(needed, self._horizon * 3 // 4))

@@ -2,6 +2,7 @@
 
 import math
 import time
+import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -77,6 +78,7 @@ class Controller:
         self._copier = FrameCopier()
         self._buffer: ActionBuffer | None = None  # until a replica has told us its horizon
         self._prompt: str | None = None
+        self._id = uuid.uuid4().hex
         self._failures = 0
         self._counts = Statistics()
         self._closed = False
@@ -116,14 +118,16 @@ class Controller:
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Block until another `step` is worth calling: before the first, or after a None."""
-        deadline, link = time.monotonic() + timeout, self._link
+        started, link, buffer = time.monotonic(), self._link, self._buffer
         while not self._closed:
             link.changed.clear()
-            asked = self._buffer is not None and self._buffer.ticket is not None
-            if self._buffer or link.replies or (link.is_up and not asked):
-                return
-            if not link.changed.wait(deadline - time.monotonic()):
+            asked = buffer is not None and buffer.ticket is not None
+            if buffer or link.replies or (link.is_up and not asked):
+                break
+            if not link.changed.wait(started + timeout - time.monotonic()):
                 raise link.problem or PolicyTimeout(f"no chunk came in {timeout:g} s")
+        if buffer is not None:
+            buffer.excuse(time.monotonic() - started)
 
     def reset(self) -> None:
         """Start an episode: drop all actions, and allow a move to another checkpoint."""
@@ -161,16 +165,18 @@ class Controller:
 
     def _period(self, description: Description) -> int:
         """The steps from one request to the next."""
-        steps = description.n_action_steps
-        usual = steps if self._stop_and_wait else min(steps, max(description.horizon // 2, 1))
-        return min(self._replan_after or usual, description.horizon)
+        horizon, steps = description.horizon, description.n_action_steps
+        if self._stop_and_wait:
+            return min(self._replan_after or steps, horizon)
+        # The last quarter is kept for the time that the next chunk takes.
+        return max(min(self._replan_after or min(steps, horizon // 2), horizon * 3 // 4), 1)
 
     def _declare(self, description: Description) -> pb.Join:
         period = self._period(description)
         return pb.Join(
+            robot_id=self._id,
             requests_per_second=0 if self._stop_and_wait else self._hz / period,
-            # It asks earlier than `period` if it has to, so it never has less than this to spare.
-            deadline_ms=1e3 * max(description.horizon - period, description.horizon / 4) / self._hz,
+            deadline_ms=1e3 * (description.horizon - period) / self._hz,
             cameras=len(self._cameras.expected(description)),
         )
 
@@ -210,6 +216,8 @@ class Controller:
                 "would move at the wrong speed; pass allow_other_hz=True if you mean that"
             )
         self._cameras.check(description, images)
+        if connection := self._link.connection:  # another checkpoint may have another period
+            buffer.replan_after = self._period(connection.description)
         frames, vector, ticket = self._copier.copy(images), read_state(state), buffer.issue(now)
 
         def build(replica: Description) -> pb.InferRequest:

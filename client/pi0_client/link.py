@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pi0_client.action_buffer import Ticket
 from pi0_client.connection import Connection
 from pi0_client.errors import InferenceFailed, PolicyError, ServerFull, ServerUnavailable
-from pi0_client.replicas import candidates, first_to_accept
+from pi0_client.replicas import Directory, first_to_accept
 from pi0_client.replies import Chunk, Description, read_chunk
 from pi0_proto import policy_pb2 as pb
 
@@ -74,7 +74,7 @@ class Link:
         self.moves = self.refusals = 0
         self.problem: PolicyError | None = None  # why the last search found nothing
 
-        self._addresses, self._declare, self._pin = addresses, declare, pin
+        self._directory, self._declare, self._pin = Directory(addresses), declare, pin
         self._jobs: deque[Job] = deque(maxlen=1)
         self._sent: _Sent | None = None
         self._search: _Search | None = None
@@ -159,6 +159,7 @@ class Link:
         self._network_seconds.append(min(elapsed - chunk.timings.total_ms / 1e3, _SILENCE_SECONDS))
         self._silence_limit = max(0.8 * self._silence_limit, _SILENCE_SECONDS)
         self._failed, self._robots = False, response.chunk.robots
+        self._next_search, self._retry_wait = 0.0, _RETRY_SECONDS[0]
         self._pinned = sent.job.episode, chunk.fingerprint
         self._reply(sent.job, chunk)
 
@@ -190,7 +191,6 @@ class Link:
             is_due = now >= self._next_search or self._searched_episode < self.episode
         else:
             is_due = now >= self._next_balance and self._robots > 1
-            self._next_search, self._retry_wait = 0.0, _RETRY_SECONDS[0]
         if self._search or not is_due:
             return
         search = self._search = _Search(futures.Future(), self.episode, for_balance=not urgent)
@@ -201,7 +201,7 @@ class Link:
 
         def run() -> None:
             try:
-                order = candidates(self._addresses, last=here)
+                order = self._directory.candidates(last=here)
                 if not urgent:  # our own address may be a proxy's, but that is the rarer case
                     order = [a for a in order[:2] if a != here or settled]
                 search.found.set_result(first_to_accept(order, attempt))
@@ -273,7 +273,7 @@ class Link:
 
     def _report(self, error: BaseException) -> None:
         self.refusals += isinstance(error, ServerFull)
-        if type(error) is not type(self.problem):
+        if str(error) != str(self.problem):
             log.warning("no replica takes this robot yet: %s", error)
         self.problem = error if isinstance(error, PolicyError) else PolicyError(repr(error))
 

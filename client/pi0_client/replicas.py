@@ -1,57 +1,84 @@
 """Finding a replica that will take this robot."""
 
+import contextlib
 import queue
 import random
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from pi0_client.connection import Connection
 from pi0_client.errors import PolicyError, ServerFull, ServerUnavailable
 
 _HEAD_START = 0.05  # each attempt's, so that a frozen replica delays the search by no more
+_SECOND_TRY = 0.2
 
 
-def resolve(address: str) -> list[str]:
-    """Every address behind a name. What is not host:port is left to gRPC."""
-    host, _, port = address.removeprefix("dns:///").rpartition(":")
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
-    except (OSError, ValueError, OverflowError):
-        return [address]
-    hosts = [str(entry[4][0]) for entry in found]
-    return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in hosts]
+class Directory:
+    """The addresses behind the names that a robot was given."""
 
+    def __init__(self, names: Sequence[str]) -> None:
+        self._known = {name: [name] for name in names}  # gRPC can always try a name itself
 
-def candidates(addresses: Sequence[str], last: str | None) -> list[str]:
-    """In random order, which spreads a fleet. `last` may be a proxy, so it is still tried."""
-    found = list({resolved for address in addresses for resolved in resolve(address)})
-    random.SystemRandom().shuffle(found)  # robots often seed the global generator alike
-    return sorted(found, key=lambda address: address == last)
+    def candidates(self, last: str | None) -> list[str]:
+        """In random order, which spreads a fleet. `last` may be a proxy, so it is still tried."""
+        lookups = [
+            threading.Thread(target=self._resolve, args=[n], daemon=True) for n in self._known
+        ]
+        for lookup in lookups:
+            lookup.start()
+        deadline = time.monotonic() + _HEAD_START  # slow or broken DNS must not hold up a failover
+        for lookup in lookups:
+            lookup.join(max(deadline - time.monotonic(), 0))
+        found = list({address for addresses in self._known.values() for address in addresses})
+        random.SystemRandom().shuffle(found)  # robots often seed the global generator alike
+        return sorted(found, key=lambda address: address == last)
+
+    def _resolve(self, name: str) -> None:
+        host, _, port = name.removeprefix("dns:///").rpartition(":")
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            entries = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+            self._known[name] = [
+                f"[{at[0]}]:{at[1]}" if family == socket.AF_INET6 else f"{at[0]}:{at[1]}"
+                for family, _, _, _, at in entries
+            ]
 
 
 def first_to_accept(addresses: Sequence[str], attempt: Callable[[str], Connection]) -> Connection:
-    outcomes: queue.SimpleQueue[Connection | PolicyError] = queue.SimpleQueue()
-    won = threading.Lock()
+    outcomes: queue.SimpleQueue[tuple[str, Connection | PolicyError]] = queue.SimpleQueue()
+    decided = threading.Lock()
 
     def run(address: str) -> None:
         try:
             connection = attempt(address)
         except Exception as error:
-            outcomes.put(error if isinstance(error, PolicyError) else PolicyError(repr(error)))
+            reason = (
+                error
+                if isinstance(error, PolicyError)
+                else ServerUnavailable(f"{address}: {error!r}")
+            )
+            outcomes.put((address, reason))
         else:
-            outcomes.put(connection) if won.acquire(blocking=False) else connection.close()
+            outcomes.put((address, connection)) if decided.acquire(False) else connection.close()
 
-    untried, errors = list(addresses), list[PolicyError]()
+    untried, errors = list(addresses), dict[str, PolicyError]()
     while len(errors) < len(addresses):
         if untried:
             threading.Thread(target=run, args=[untried.pop(0)], daemon=True).start()
         try:
-            outcome = outcomes.get(timeout=_HEAD_START if untried else None)
+            address, outcome = outcomes.get(timeout=_HEAD_START if untried else _SECOND_TRY)
         except queue.Empty:
+            untried = untried or list(errors)  # while a frozen one is awaited, these may recover
             continue
         if isinstance(outcome, Connection):
             return outcome
-        errors.append(outcome)
-    kind = ServerFull if any(isinstance(e, ServerFull) for e in errors) else ServerUnavailable
-    raise kind("; ".join(sorted(map(str, errors))[:4]))
+        errors[address] = outcome
+    if not decided.acquire(False):  # a second try has just succeeded
+        while not isinstance(outcome, Connection):
+            _, outcome = outcomes.get()
+        return outcome
+    kind = (
+        ServerFull if any(isinstance(e, ServerFull) for e in errors.values()) else ServerUnavailable
+    )
+    raise kind("; ".join(sorted(map(str, errors.values()))[:4]))

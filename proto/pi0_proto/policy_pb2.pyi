@@ -384,20 +384,26 @@ class Join(google.protobuf.message.Message):
     REQUESTS_PER_SECOND_FIELD_NUMBER: builtins.int
     DEADLINE_MS_FIELD_NUMBER: builtins.int
     CAMERAS_FIELD_NUMBER: builtins.int
+    ROBOT_ID_FIELD_NUMBER: builtins.int
     requests_per_second: builtins.float
     """0 for a robot that stops while it waits. It reserves nothing, and is always admitted."""
     deadline_ms: builtins.float
     """The deadline that its requests will usually have."""
     cameras: builtins.int
     """How many cameras it will send."""
+    robot_id: builtins.str
+    """Random, and kept across reconnections. Streams that share one reserve capacity once, so that a
+    robot is not locked out by its own dead stream.
+    """
     def __init__(
         self,
         *,
         requests_per_second: builtins.float = ...,
         deadline_ms: builtins.float = ...,
         cameras: builtins.int = ...,
+        robot_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["cameras", b"cameras", "deadline_ms", b"deadline_ms", "requests_per_second", b"requests_per_second"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cameras", b"cameras", "deadline_ms", b"deadline_ms", "requests_per_second", b"requests_per_second", "robot_id", b"robot_id"]) -> None: ...
 
 global___Join = Join
 

@@ -16,6 +16,7 @@ class Needs:
     deadline: float
     cameras: int
     tokens: int
+    robot_id: str = ""
 
 
 class Admission:
@@ -27,7 +28,9 @@ class Admission:
 
     def admit(self, robot: Hashable, needs: Needs) -> bool:
         """A first robot is always admitted: there is nobody for it to make late."""
-        if self._robots and not self._fits([*self._robots.values(), needs]):
+        others = {n.robot_id or id(n): n for n in self._robots.values()}
+        others.pop(needs.robot_id, None)
+        if others and not self._fits([*others.values(), needs]):
             return False
         self._robots[robot] = needs
         self.shortest_deadline = min(self.shortest_deadline, needs.deadline)

@@ -70,7 +70,7 @@ class Dispatcher:
         now = time.monotonic()
         if batch := self._scheduler.take(now, self._patient_limit()):
             cost = self._scheduler.seconds_for(batch)
-            self._overdue_at = now + 3 * cost + 0.25
+            self._overdue_at = now + 1.5 * cost + 0.05
             hung = RuntimeError("the engine has hung")
             self._timers = [self._loop.call_later(20 * cost + HANG_SECONDS, self._fail, hung)]
             if cost > _STAGING_LEAD:

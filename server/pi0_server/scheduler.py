@@ -30,6 +30,7 @@ class Scheduler(Generic[T]):
         self._cost = cost
         self._max_batch = max_batch
         self._waiting: dict[Hashable, Job[T]] = {}  # oldest first
+        self._waiting_since: dict[Hashable, float] = {}
         self._patient_served_at = -math.inf
 
     def __len__(self) -> int:
@@ -39,9 +40,11 @@ class Scheduler(Generic[T]):
         """Return the job that this one supersedes. It keeps that one's place in line."""
         superseded = self._waiting.get(job.robot)
         self._waiting[job.robot] = job
+        self._waiting_since.setdefault(job.robot, job.arrived)
         return superseded
 
     def remove(self, robot: Hashable) -> Job[T] | None:
+        self._waiting_since.pop(robot, None)
         return self._waiting.pop(robot, None)
 
     def seconds_for(self, batch: Sequence[Job[T]]) -> float:
@@ -57,7 +60,7 @@ class Scheduler(Generic[T]):
             return list(self._waiting.values())
         due = {job: job.deadline for job in self._waiting.values()}
         if oldest := next((job for job in due if job.deadline == math.inf), None):
-            due[oldest] = max(oldest.arrived, self._patient_served_at) + PATIENCE
+            due[oldest] = max(self._waiting_since[oldest.robot], self._patient_served_at) + PATIENCE
         order = sorted(due, key=due.__getitem__)[: _LOOKAHEAD * self._max_batch]
 
         def outcome(size: int) -> tuple[float, float, int]:
@@ -80,7 +83,7 @@ class Scheduler(Generic[T]):
     def take(self, now: float, patient_limit: float = math.inf) -> list[Job[T]]:
         batch = self.peek(now, patient_limit)
         for job in batch:
-            del self._waiting[job.robot]
+            self.remove(job.robot)
             if job.deadline == math.inf:
                 self._patient_served_at = now
         return batch

@@ -128,15 +128,14 @@ class RobotStream:
             join.deadline_ms / 1e3,
             cameras=min(join.cameras or most_cameras, most_cameras),
             tokens=recipe.max_prompt_tokens // 2,  # until its first request shows
+            robot_id=join.robot_id[:64],
         )
         if self._draining or fleet.dispatcher.is_stuck:
             details = "it is shutting down" if self._draining else "its engine is stuck"
             return self._respond(EndStream(grpc.StatusCode.UNAVAILABLE, details))
         if needs.rate and not fleet.dispatcher.admission.admit(self, needs):
             fleet.metrics.robots_refused.inc()
-            details = (
-                f"it is full with {len(fleet.joined)} robots; one more would be or make them late"
-            )
+            details = "it is full: with one more robot, some would be late"
             return self._respond(EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details))
         fleet.joined.add(self)
         joined = pb.Joined(fingerprint=fleet.policy.fingerprint)

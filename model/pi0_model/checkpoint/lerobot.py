@@ -1,5 +1,6 @@
 """The recipe of a LeRobot checkpoint. At inference its processor files outrank config.json."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,7 @@ def read_recipe(folder: Path, draft: Draft) -> str | None:
             raise SetupError(f"the processor files run {later} before {earlier}; we cannot")
 
     renames = before[_RENAME].option("rename_map", dict[str, str], {}) if _RENAME in before else {}
-    _read_cameras(config, renames, draft)
+    _read_cameras(config, renames, _read_statistics(folder, before[_NORMALIZE]), draft)
     _read_normalization(folder, before[_NORMALIZE], after[_UNNORMALIZE], draft)
     _read_relative_actions(config, before.get(_RELATIVE), after.get(_ABSOLUTE), draft)
     tokenize = before[_TOKENIZE]
@@ -119,11 +120,16 @@ def _read_steps(
     return steps
 
 
-def _read_cameras(config: dict[str, Any], renames: dict[str, str], draft: Draft) -> None:
+def _read_cameras(
+    config: dict[str, Any], renames: dict[str, str], dataset: Collection[str], draft: Draft
+) -> None:
     inputs = features(config, "input_features")
     slots = [key for key, feature in inputs.items() if feature.get("type") == "VISUAL"]
     count = convert(config.get("empty_cameras", 0), int, f"{CONFIG}: empty_cameras")
     empty = [f"observation.images.empty_camera_{i}" for i in range(min(count, 16))]
+    # A fine-tune keeps its base's cameras, but has statistics only for those of its own dataset.
+    if any(key in dataset for key in (*slots, *renames)):
+        empty += [slot for slot in slots if slot not in dataset]
     cameras = []
     for slot in dict.fromkeys(slots + empty):
         # Keys that the map does not mention pass through, so the model's own key works too.
@@ -151,7 +157,7 @@ def _read_normalization(folder: Path, forward: _Step, inverse: _Step, draft: Dra
 
     for part, key, step in (("state", STATE, forward), ("action", ACTION, inverse)):
         mode = step.option("norm_map", dict[str, str], {}).get(part.upper(), "IDENTITY").lower()
-        stored = _read_statistics(folder, step, key)
+        stored = _read_statistics(folder, step).get(key, {})
         if part == "state":
             if STATE not in step.option("normalize_observation_keys", tuple[str, ...], [STATE]):
                 mode = "identity"
@@ -160,9 +166,13 @@ def _read_normalization(folder: Path, forward: _Step, inverse: _Step, draft: Dra
         draft.set("read", step.file, **{f"{part}_normalization": mode})
         if stored:
             draft.set("read", step.entry["state_file"], **{f"{part}_statistics": stored})
+        if stored and part == "state":
+            # A fine-tune's config.json keeps its base's state shape, which LeRobot never checks.
+            draft.set("read", step.entry["state_file"], state_dim=len(next(iter(stored.values()))))
 
 
-def _read_statistics(folder: Path, step: _Step, key: str) -> dict[str, list[float]]:
+def _read_statistics(folder: Path, step: _Step) -> dict[str, dict[str, list[float]]]:
+    """By feature, then by statistic."""
     name = convert(step.entry.get("state_file"), str | None, f"{step.file}: state_file")
     if name is None:
         return {}
@@ -170,11 +180,12 @@ def _read_statistics(folder: Path, step: _Step, key: str) -> dict[str, list[floa
         tensors = load_file(folder / name)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"cannot read {name}, the statistics of {step.file}: {error}") from error
-    return {
-        field.name: tensors[f"{key}.{field.name}"].flatten().tolist()
-        for field in fields(Statistics)
-        if f"{key}.{field.name}" in tensors
-    }
+    found: dict[str, dict[str, list[float]]] = {}
+    for key, tensor in tensors.items():
+        feature, _, statistic = key.rpartition(".")
+        if statistic in (field.name for field in fields(Statistics)):
+            found.setdefault(feature, {})[statistic] = tensor.flatten().tolist()
+    return found
 
 
 def _read_relative_actions(
