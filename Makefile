@@ -21,6 +21,7 @@ lint: .venv/dev-installed
 
 benchmark: .venv/server-installed .venv-lerobot/installed
 	$(BIN)/python -m benchmarks.round_trip
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.full_size_server --lerobot-python .venv-lerobot/bin/python
 
 stubs: .venv-floor/installed

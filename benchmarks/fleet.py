@@ -1,15 +1,20 @@
 """Fleets over real gRPC, against the modelled engines. Name parts to run only those."""
 
+import asyncio
 import logging
 import signal
 import sys
 import time
+from functools import partial
 
+import grpc
 import numpy as np
 
 from benchmarks import modelled
 from pi0_client import Controller
 from pi0_client.load import most_robots, run_load
+from pi0_proto import policy_pb2 as pb
+from tests import reference, wire
 from tests.server_process import ServerProcess
 
 HZ = 50
@@ -19,22 +24,48 @@ def capacity() -> None:
     """Robots replan every 25 of 50 steps."""
     for model, start in (("h100", 22), ("serial", 8)):
         with ServerProcess(command=modelled.command(model)) as server:
-            most, _ = most_robots(lambda n: run_load([server.address], n, HZ, 4), start, start + 6)
-            print(f"{model}, at its most: {run_load([server.address], most, HZ, 30)}")
-            print(f"{model}, at twice that: {run_load([server.address], 2 * most, HZ, 30)}")
+            load = partial(run_load, [server.address], hz=HZ)
+            most, _ = most_robots(partial(load, seconds=8), start, limit=start + 6)
+            print(f"{model}, at its most: {load(most, seconds=30)}")
+            print(f"{model}, at twice that: {load(2 * most, seconds=30)}")
 
 
 def overhead() -> None:
+    """The server's own cost. Controllers share its two cores, so bare streams find its ceiling."""
+    request = wire.request_for(reference.cases("lerobot_pi0")["all_cameras"])
+    request.ClearField("noise")
+    message, streams, seconds = request.SerializeToString(), 200, 10
+
+    async def robot(address: str, until: float) -> int:
+        async with grpc.aio.insecure_channel(
+            address, [("grpc.use_local_subchannel_pool", 1)]
+        ) as channel:
+            call = channel.stream_stream(
+                "/pi0.v1.PolicyService/Infer", None, pb.InferResponse.FromString
+            )()
+            chunks = 0
+            while time.monotonic() < until:
+                await call.write(message)
+                chunks += (await call.read()).HasField("chunk")
+            return chunks
+
+    async def flat_out(address: str) -> None:
+        started = time.monotonic()
+        chunks = await asyncio.gather(*(robot(address, started + seconds) for _ in range(streams)))
+        rate = sum(chunks) / (time.monotonic() - started)
+        print(
+            f"zero-time engine, {streams} bare streams: {rate:.0f} chunks/s; each got {min(chunks)} or more"
+        )
+
     with ServerProcess(command=modelled.command("zero")) as server:
-        for replan_after in (25, 18):
-            report = run_load([server.address], 200, HZ, 20, replan_after=replan_after)
-            print(f"zero-time engine, replanning after {replan_after}: {report}")
+        print(f"zero-time engine, Controllers: {run_load([server.address], streams, HZ, 20)}")
+        asyncio.run(flat_out(server.address))
 
 
 def failover() -> None:
     """Sixteen robots on two replicas, of which one fails after 4 s."""
     for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
-        start = lambda: ServerProcess(command=modelled.command("h100"))  # noqa: E731
+        start = partial(ServerProcess, command=modelled.command("h100"))
         with start() as failing, start() as other:
             unsent = [number]
 

@@ -17,6 +17,7 @@ import uvloop
 
 from pi0_model.engine.interface import Result, StageTimes
 from pi0_model.transforms import ModelInput, Transforms
+from pi0_server.admission import Admission
 from pi0_server.policy import Policy
 from pi0_server.server import serve
 from pi0_server.settings import Settings
@@ -78,4 +79,6 @@ def command(model: str) -> tuple[str, ...]:
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[2:]])
+    if sys.argv[1] == "serial":  # a serial server has no admission either
+        Admission.admit = lambda *_: True
     uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]]), settings))

@@ -9,6 +9,7 @@ import time
 import numpy as np
 from PIL import Image
 
+from benchmarks import modelled
 from pi0_client import AsyncPolicyClient, Chunk, PolicyClient
 from tests import reference
 from tests.server_process import ServerProcess
@@ -56,6 +57,17 @@ def main() -> None:
         )
         return case.observation | {"images": dict(zip(case.images, frames, strict=True))}
 
+    def measure(address: str) -> None:
+        report("3 raw 224 px frames", blocking(address, case.observation))
+        report("the same, from asyncio", asyncio.run(from_asyncio(address, case.observation)))
+        report("the same, as JPEG", blocking(address, case.observation, jpeg_quality=90))
+        for width, height in ((128, 128), (640, 480), (1920, 1080)):
+            report(f"3 raw frames of {width}x{height}", blocking(address, sized(width, height)))
+
+    print("With a zero-time engine, which leaves the cores and their caches free, as a GPU does:")
+    with ServerProcess(command=modelled.command("zero")) as server:
+        measure(server.address)
+    print("With a tiny model that runs on the same cores:")
     flags = (
         "--checkpoint",
         reference.checkpoint("lerobot_pi0"),
@@ -63,12 +75,7 @@ def main() -> None:
         reference.TOKENIZER,
     )
     with ServerProcess(*flags, *sys.argv[1:]) as server:
-        address = server.address
-        report("3 raw 224 px frames", blocking(address, case.observation))
-        report("the same, from asyncio", asyncio.run(from_asyncio(address, case.observation)))
-        report("the same, as JPEG", blocking(address, case.observation, jpeg_quality=90))
-        for width, height in ((128, 128), (640, 480), (1920, 1080)):
-            report(f"3 raw frames of {width}x{height}", blocking(address, sized(width, height)))
+        measure(server.address)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests import reference
 
@@ -25,11 +26,29 @@ def test_the_client_imports_nothing_heavy():
     assert not loaded & {"torch", "pi0_model", "pi0_server", "pydantic", "PIL"}
 
 
-def test_the_readme_example_gets_a_chunk(server, case):
-    readme = (reference.DATA.parents[1] / "README.md").read_text()
-    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
-    example = example.replace("127.0.0.1:50051", server.address)
-    given = "import numpy as np; frame = np.full((480, 640, 3), 90, np.uint8)"
-    given += f"; joints = {case.state.tolist()}"
-    values = run(f"{given}\n{example}\nprint(*chunk.actions.ravel())").splitlines()[-1].split()
-    assert np.isfinite(np.array(values, float).reshape(50, 14)).all()
+ROBOT = """
+import numpy as np
+
+class Robot:
+    sent = []
+    def is_running(self): return len(self.sent) < 30
+    def frames(self): return {c: np.full((480, 640, 3), 90, np.uint8) for c in CAMERAS}
+    def joints(self): return [0.25] * 14
+    def hold(self): pass
+    def send(self, action): self.sent.append(action)
+
+CAMERAS, robot = ("cam_high", "cam_left_wrist", "cam_right_wrist"), Robot()
+"""
+PAGES = [reference.DATA.parents[1] / name for name in ("README.md", "docs/client.md")]
+EXAMPLES = [
+    code
+    for page in PAGES
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+]
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_the_documented_examples_move_a_robot(server, index):
+    example = EXAMPLES[index].replace("127.0.0.1:50051", server.address)
+    values = run(f"{ROBOT}\n{example}\nprint(*robot.sent[-1])").splitlines()[-1].split()
+    assert np.isfinite(np.array(values, float).reshape(14)).all()

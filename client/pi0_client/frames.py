@@ -1,5 +1,6 @@
 """Camera frames: reading what callers pass, and the resize rule that the server shares."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,13 +64,23 @@ def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[Any]:
     shape = fitted_shape(pixels.shape[0], pixels.shape[1], side)
     if shape == pixels.shape[:2]:
         return pixels
-    above, below, down = _neighbours(pixels.shape[0], shape[0])
-    left, right, across = _neighbours(pixels.shape[1], shape[1])
+    used, above, below, down, left, right, across = _sampling(*pixels.shape[:2], *shape)
     # Only the sampled pixels become floats, so the cost hardly grows with the frame.
-    rows = pixels[np.concatenate([above, below])].reshape(2, shape[0], -1)
-    start, stop = (rows.take((3 * x[:, None] + np.arange(3)).ravel(), 2) for x in (left, right))
-    upper, lower = _blend(start, stop, np.repeat(across, 3))
-    return _blend(upper, lower, down[:, None]).reshape(*shape, 3)
+    rows = pixels[used].reshape(len(used), -1)
+    rows = _blend(rows.take(left, 1), rows.take(right, 1), across)
+    return _blend(rows[above], rows[below], down).reshape(*shape, 3)
+
+
+@lru_cache(16)
+def _sampling(height: int, width: int, new_height: int, new_width: int) -> list[NDArray[Any]]:
+    above, below, down = _neighbours(height, new_height)
+    left, right, across = _neighbours(width, new_width)
+    used = np.union1d(above, below)
+    return [
+        *(used, used.searchsorted(above), used.searchsorted(below), down[:, None]),
+        *((3 * columns[:, None] + np.arange(3)).ravel() for columns in (left, right)),
+        np.repeat(across, 3),
+    ]
 
 
 def _neighbours(size: int, fitted: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -79,7 +90,7 @@ def _neighbours(size: int, fitted: int) -> tuple[NDArray[Any], NDArray[Any], NDA
 
 
 def _blend(start: NDArray[Any], stop: NDArray[Any], share: NDArray[Any]) -> NDArray[np.float32]:
-    blended = stop.astype(np.float32)
+    blended = stop.astype(np.float32, copy=False)  # always a temporary of the caller's
     blended -= start
     blended *= share
     blended += start

@@ -1,6 +1,7 @@
 """A Controller's background thread: it sends requests, and keeps a replica to send them to."""
 
 import logging
+import math
 import random
 import threading
 import time
@@ -24,7 +25,8 @@ _CONNECT_SECONDS = 2.0
 _SILENCE_SECONDS = 0.12  # three of the server's heartbeats
 _RETRY_SECONDS = (0.05, 1.0)  # from the first failed search to the longest wait
 _BALANCE_SECONDS = (1.0, 10.0)
-_POLL_SECONDS = 0.02
+_PROXY_SECONDS = 1.0
+_POLL_SECONDS, _IDLE_SECONDS = 0.02, 0.5
 _INTERFACE = (
     *("cameras", "state_dim", "state_names", "action_dim", "action_names"),
     *("horizon", "control_hz", "raw_units"),
@@ -112,8 +114,10 @@ class Link:
                 self._adopt()
                 self._start_search()
                 self._send()
-                idle = self._sent is None and self.is_up and not self._is_unwell()
-                self._wake.wait(_BALANCE_SECONDS[0] / 2 if idle else _POLL_SECONDS)
+                unwell = self._is_unwell()
+                self._wake.wait(
+                    _POLL_SECONDS if unwell else min(self._silence_left(), _IDLE_SECONDS)
+                )
         finally:
             self._abandon_search()
             if self.connection:
@@ -158,7 +162,7 @@ class Link:
         elapsed = time.monotonic() - sent.job.ticket.issued_at
         self._network_seconds.append(min(elapsed - chunk.timings.total_ms / 1e3, _SILENCE_SECONDS))
         self._silence_limit = max(0.8 * self._silence_limit, _SILENCE_SECONDS)
-        self._failed, self._robots = False, response.chunk.robots
+        self.problem, self._failed, self._robots = None, False, response.chunk.robots
         self._next_search, self._retry_wait = 0.0, _RETRY_SECONDS[0]
         self._pinned = sent.job.episode, chunk.fingerprint
         self._reply(sent.job, chunk)
@@ -172,16 +176,17 @@ class Link:
         pinned = self._pinned
         return pinned[1] if self._pin and pinned and pinned[0] == self.episode else None
 
-    def _is_silent(self) -> bool:
+    def _silence_left(self) -> float:
+        """Seconds until the replica counts as silent; negative once it does."""
         if self._sent is None or self.connection is None:
-            return False
+            return math.inf
         quiet = time.monotonic() - max(self._sent.at, self.connection.heard_at)
-        return quiet > self._silence_limit + min(self._network_seconds)
+        return self._silence_limit + min(self._network_seconds) - quiet
 
     def _is_unwell(self) -> bool:
         connection = self.connection
         gone = connection is None or bool(connection.broken) or connection.draining
-        return gone or self._failed or self._is_silent()
+        return gone or self._failed or self._silence_left() < 0
 
     def _start_search(self) -> None:
         now, urgent, connection = time.monotonic(), self._is_unwell(), self.connection
@@ -197,14 +202,17 @@ class Link:
         search.found.add_done_callback(lambda _: self._wake.set())
         attempt = partial(self._attempt, None if urgent else self._robots - 1)
         here = connection.address if connection else None
-        settled = self._balance_wait == _BALANCE_SECONDS[1]
+        # Our own address may be a proxy's, with other replicas behind it. But if it is one
+        # overloaded server's, a fleet that reconnected at each silence would finish it off.
+        if urgent:
+            try_here = not -_PROXY_SECONDS < self._silence_left() < 0
+        else:
+            try_here = self._balance_wait == _BALANCE_SECONDS[1]
 
         def run() -> None:
             try:
-                order = self._directory.candidates(last=here)
-                if not urgent:  # our own address may be a proxy's, but that is the rarer case
-                    order = [a for a in order[:2] if a != here or settled]
-                search.found.set_result(first_to_accept(order, attempt))
+                order = [a for a in self._directory.candidates(last=here) if a != here or try_here]
+                search.found.set_result(first_to_accept(order if urgent else order[:2], attempt))
             except Exception as error:
                 search.found.set_exception(error)
 
@@ -242,7 +250,7 @@ class Link:
         if search is None or not search.found.done():
             return
         error = search.found.exception()
-        if not error and self._sent and not self._is_silent():
+        if not error and self._sent and self._silence_left() > 0:
             return  # make before break: the chunk that is on its way is still wanted
         self._search, self._searched_episode = None, search.episode
         self._next_balance = now + random.SystemRandom().uniform(0.5, 1.5) * self._balance_wait
@@ -251,7 +259,9 @@ class Link:
             self._next_search = now + self._retry_wait
             self._retry_wait = min(2 * self._retry_wait, _RETRY_SECONDS[1])
         if error:
-            return None if search.for_balance else self._report(error)
+            if not search.for_balance and str(error):  # an empty one had nowhere to look
+                self._report(error)
+            return
         new = search.found.result()
         try:
             self._check_suits(new)  # the episode's first chunk may have come meanwhile
@@ -278,6 +288,10 @@ class Link:
         self.problem = error if isinstance(error, PolicyError) else PolicyError(repr(error))
 
     def _abandon_search(self) -> None:
+        def discard(found: futures.Future[Connection]) -> None:
+            if not found.exception():
+                found.result().close()
+
         if self._search:
-            self._search.found.add_done_callback(lambda f: f.exception() or f.result().close())
+            self._search.found.add_done_callback(discard)
             self._search = None

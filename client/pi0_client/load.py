@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from pi0_client import Controller, PolicyClient, PolicyError
+from pi0_client import Chunk, Controller, PolicyClient, PolicyError
 
 STARVATION_LIMIT = 0.001
+_RAMP_TICKS = 25  # over which robots start, since a real fleet does not ask in unison
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,22 @@ def run_load(
     """`options` go to each Controller. One thread ticks them all, and starts them in turn."""
     observation = _observation(addresses, frame)
     latencies: list[float] = []
+
+    def record(chunk: Chunk, seconds: float) -> None:
+        latencies.append(seconds)
+
     with ExitStack() as stack:
-        fleet = [
-            stack.enter_context(
-                Controller(addresses, hz, on_chunk=lambda _, s: latencies.append(s), **options)
-            )
-            for _ in range(robots)
-        ]
+        fleet = []
+        for _ in range(robots):  # joined before the clock starts, and one by one like real robots
+            fleet.append(Controller(addresses, hz, on_chunk=record, **options))
+            stack.enter_context(robot := fleet[-1])
+            while not (robot.description or robot.statistics.problem):
+                time.sleep(0.001)
         started = next_tick = time.monotonic()
-        rounds, ramp = 0, min(0.5, seconds / 10)
+        rounds = 0
         while (elapsed := time.monotonic() - started) < seconds:
             each_tick(elapsed)
-            for robot in fleet[: 1 + int(robots * elapsed / ramp)]:
+            for robot in fleet[: 1 + robots * rounds // _RAMP_TICKS]:
                 robot.step(**observation, prompt=prompt)
             rounds += 1
             # Ticks that were missed are not made up: a burst of them would empty the buffers.

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import random
+import re
 import socket
 import threading
 import time
@@ -20,11 +21,12 @@ class Directory:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._known = {name: [name] for name in names}  # gRPC can always try a name itself
+        self._names = [name for name in names if not re.fullmatch(r"[\d.]+:\d+", name)]
 
     def candidates(self, last: str | None) -> list[str]:
         """In random order, which spreads a fleet. `last` may be a proxy, so it is still tried."""
         lookups = [
-            threading.Thread(target=self._resolve, args=[n], daemon=True) for n in self._known
+            threading.Thread(target=self._resolve, args=[n], daemon=True) for n in self._names
         ]
         for lookup in lookups:
             lookup.start()
@@ -40,7 +42,7 @@ class Directory:
         with contextlib.suppress(OSError, ValueError, OverflowError):
             entries = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
             self._known[name] = [
-                f"[{at[0]}]:{at[1]}" if family == socket.AF_INET6 else f"{at[0]}:{at[1]}"
+                ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*at)
                 for family, _, _, _, at in entries
             ]
 

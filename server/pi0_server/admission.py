@@ -28,7 +28,7 @@ class Admission:
 
     def admit(self, robot: Hashable, needs: Needs) -> bool:
         """A first robot is always admitted: there is nobody for it to make late."""
-        others = {n.robot_id or id(n): n for n in self._robots.values()}
+        others = {n.robot_id or stream: n for stream, n in self._robots.items()}
         others.pop(needs.robot_id, None)
         if others and not self._fits([*others.values(), needs]):
             return False
