@@ -54,7 +54,7 @@ def overhead() -> None:
         chunks = await asyncio.gather(*(robot(address, started + seconds) for _ in range(streams)))
         rate = sum(chunks) / (time.monotonic() - started)
         print(
-            f"zero-time engine, {streams} bare streams: {rate:.0f} chunks/s; each got {min(chunks)} or more"
+            f"zero-time engine, {streams} bare streams: {rate:.0f}/s; at least {min(chunks)} each"
         )
 
     with ServerProcess(command=modelled.command("zero")) as server:

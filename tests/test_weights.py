@@ -121,6 +121,15 @@ def test_a_missing_or_cut_file_is_named(editable, keep):
         copy.open()
 
 
+def test_a_file_that_is_saved_again_in_mid_load_is_refused(editable):
+    copy = editable()
+    checkpoint = copy.open()
+    with copy.tensors() as tensors:
+        tensors[EMBEDDING] += 1
+    with pytest.raises(SetupError, match="changed while"):
+        checkpoint.load_model(CPU, torch.float32)
+
+
 def older_transformers(name):
     name = name.replace("paligemma.model.language_model.", "paligemma.language_model.model.")
     name = name.replace("paligemma.lm_head", "paligemma.language_model.lm_head")

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from pi0_model.checkpoint.layout import StoredTensor
 from pi0_model.errors import SetupError
@@ -27,8 +28,7 @@ _LEFT_IN_PI05 = re.compile(r"state_proj\.(weight|bias)|expert\.(.*layer)?norm\.w
 
 def read_weights(path: Path, kind: PolicyKind) -> dict[str, StoredTensor]:
     try:
-        # Mapped pages would count toward memory beside the model's own copy.
-        file = safe_open(path, "pt", backend="pread")
+        version, file = _version(path), safe_open(path, "pt")
     except FileNotFoundError:
         raise SetupError(f"the weights file {path} is missing") from None
     except (OSError, SafetensorError) as error:
@@ -41,9 +41,22 @@ def read_weights(path: Path, kind: PolicyKind) -> dict[str, StoredTensor]:
         if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
             raise SetupError(f"tensor {name} is {header.get_dtype()}; quantised files are not read")
         tensors.append(
-            StoredTensor(name, tuple(header.get_shape()), partial(file.get_tensor, name))
+            StoredTensor(name, tuple(header.get_shape()), partial(_read, path, version, name))
         )
     return in_our_layout(tensors, kind)
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _read(path: Path, version: tuple[int, int], name: str) -> Tensor:
+    # Mapped anew for each tensor, so that its pages leave memory with it.
+    tensor: Tensor = safe_open(path, "pt").get_tensor(name)
+    if _version(path) != version:
+        raise SetupError(f"{path} changed while it was being read; start again")
+    return tensor
 
 
 def in_our_layout(stored: Iterable[StoredTensor], kind: PolicyKind) -> dict[str, StoredTensor]:

@@ -1,5 +1,6 @@
 """The CPU's fast path: weights in oneDNN's blocked layout, and operations that suit it."""
 
+import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from pi0_model.network import ops
 from pi0_model.network.model import Pi0
 
 _WIDE_HEAD = 128
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)  # glibc only
 
 
 class _GateAndUp(NamedTuple):
@@ -32,6 +34,8 @@ def pack(*towers: nn.Module) -> None:
         parts = _take_weight(layer).chunk(2 if name.endswith("gate_up") else 1)
         packed = [torch.ops.mkldnn._reorder_linear_weight(part, 256) for part in parts]
         vars(layer)["weight"] = _GateAndUp(*packed) if len(packed) == 2 else packed[0]
+        del parts
+        _trim_heap(0)  # the freed weights would otherwise stay resident: over 1 GiB at full size
 
 
 def unpack(model: Pi0) -> None:
