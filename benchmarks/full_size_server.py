@@ -36,12 +36,21 @@ def run_ours(
             started = time.perf_counter()
             chunk = client.infer(**observation)
             elapsed, timings = 1e3 * (time.perf_counter() - started), chunk.timings
-            rows.append((elapsed, timings.vision_ms, timings.prefix_ms, timings.denoise_ms))
-        total, vision, prefix, denoise = np.median(rows[1:], axis=0)
+            rows.append(
+                (
+                    elapsed,
+                    timings.vision_ms,
+                    timings.prefix_ms,
+                    timings.denoise_ms,
+                    timings.total_ms,
+                )
+            )
+        total, vision, prefix, denoise, in_server = np.median(rows[1:], axis=0)
         loaded = server.wait_for(r"weights loaded in (\S+) s")[1]
         print(
             f"pi0-serve ({client.describe().engine}): {total:.1f} ms a chunk through the client "
-            f"(vision {vision:.1f}, prefix {prefix:.1f}, denoise {denoise:.1f}; the first took "
+            f"({in_server:.1f} in the server: vision {vision:.1f}, prefix {prefix:.1f}, "
+            f"denoise {denoise:.1f}; the first took "
             f"{rows[0][0]:.1f}); weights loaded in {loaded} s; ready in {ready_seconds:.0f} s; "
             f"peak memory {server.peak_memory_gib():.2f} GiB"
         )
@@ -95,8 +104,9 @@ def main() -> None:
 
     folder = arguments.weights / arguments.policy
     full_size.write_checkpoint(arguments.policy, folder, arguments.device)
-    noise = np.random.default_rng(0).standard_normal((50, 32), np.float32)
-    observation = full_size.observation(arguments.policy) | {"noise": noise}
+    observation = full_size.observation(arguments.policy)
+    if arguments.lerobot_python:
+        observation["noise"] = np.random.default_rng(0).standard_normal((50, 32), np.float32)
     ours, our_ms = run_ours(folder, observation, arguments)
     if arguments.lerobot_python:
         theirs, their_ms = run_lerobot(folder, observation, arguments)

@@ -48,6 +48,8 @@ def test_tokens_state_and_pixels(editable, name, tokenizer):
         assert item.tokens.tolist() == case.expected["tokens"].tolist()
         if recipe.policy == "pi0":
             np.testing.assert_array_equal(item.state, case.expected["model_state"])
+        if case.name not in ("all_cameras", "resize"):  # only these record their pixels
+            continue
         for image, rows in zip(item.images, case.expected["pixel_rows"], strict=False):
             canvas = np.full(image.canvas_shape, np.nan, np.float32)
             image.paint(canvas)

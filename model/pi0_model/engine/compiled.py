@@ -3,6 +3,8 @@
 Widths are static and row counts dynamic, so a few compilations serve every layer and bucket.
 """
 
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +47,7 @@ def _configure() -> None:
     # Imported here, since they take seconds that an eager server need not wait.
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
     from torch.fx.experimental import _config as shapes
 
     dynamo.recompile_limit = 256  # all compiled functions share one code object, and so one limit
@@ -52,3 +55,6 @@ def _configure() -> None:
     shapes.use_duck_shape = False  # sizes that happen to be equal in one bucket differ in the next
     # Else it builds a test program for each vector instruction set, which doubles a CPU's start.
     inductor.cpp.vec_isa_ok = True
+    # Inductor sets this only on a cache miss, so a second start would not find our own kernels.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(0))
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # float32 means float32 here

@@ -25,8 +25,8 @@ def for_expert(batch: int) -> dict[str, list[Tile]]:
     narrow_attention = Tile(32, 0, 32, 2, splits=splits)
     if batch == 1:
         return {
-            "project_qkv": [Tile(64, 32, 128, 4)],
-            "attend": [Tile(64, 0, 64, 1, 8, splits), Tile(32, 0, 64, 1, 4, splits)],
+            "project_qkv": [Tile(64, 32, 64, 8), Tile(64, 32, 128, 4)],
+            "attend": [Tile(32, 0, 128, 1, 8, splits=8), Tile(32, 0, 64, 1, 4, splits=16)],
             "gated_mlp": [Tile(64, 64, 128, 4), small],
             "close_branch": [Tile(64, 32, 128, 5, splits=4), small._replace(splits=8)],
             "project": [Tile(16, 32, 128, 3)],
@@ -47,7 +47,8 @@ def for_expert(batch: int) -> dict[str, list[Tile]]:
 
 
 def for_prefix(batch: int) -> dict[str, list[Tile]]:
+    attention = Tile(64, 0, 64, 3) if batch == 1 else Tile(128, 0, 64, 2, 8)
     return {
-        "attend": [Tile(64, 0, 64, 3), Tile(128, 0, 64, 2, 8), Tile(64, 0, 32, 2)],
-        "project_qkv": [Tile(128, 128, 64, 3, 8)],
+        "attend": [attention, Tile(64, 0, 32, 2)],
+        "project_qkv": [Tile(64, 128, 64, 4) if batch == 1 else Tile(128, 128, 64, 3, 8)],
     }
