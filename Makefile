@@ -8,7 +8,7 @@ STUBS ?= proto
 .PHONY: demo test lint benchmark stubs check-stubs check-floor
 
 demo: .venv/server-installed
-	$(BIN)/python -m demo.serve_reference
+	$(BIN)/pi0-demo
 
 test: .venv/dev-installed
 	$(BIN)/pytest

@@ -54,13 +54,18 @@ class ModelInput:
     robot_state: Floats  # as it was sent: the anchor of relative actions
     guide: Guide | None = None
 
+    def counts(self, tokens_per_image: int) -> tuple[int, int]:
+        """The prefix's image tokens, and all of its tokens."""
+        image_tokens = len(self.images) * tokens_per_image
+        return image_tokens, image_tokens + len(self.tokens)
+
 
 class Transforms:
     def __init__(self, recipe: Recipe, sizes: ModelSizes, tokenizer: Tokenizer) -> None:
         self.recipe = recipe
         self.cameras = CameraSlots(recipe.cameras)
         self.noise_shape = (recipe.action_horizon, sizes.action_width)
-        self._sizes = sizes
+        self.sizes = sizes
         self._encode = lru_cache(256)(tokenizer.encode)  # a robot repeats its prompt
         self._random = np.random.default_rng()
         state_mode = "identity" if recipe.raw_units else recipe.state_normalization
@@ -88,7 +93,7 @@ class Transforms:
         """
         recipe = self.recipe
         normalized = self._normalize_state(state)
-        state_token = np.zeros(self._sizes.state_width, np.float32)
+        state_token = np.zeros(self.sizes.state_width, np.float32)
         if recipe.policy == "pi0":
             state_token[: recipe.state_dim] = normalized
         return ModelInput(
@@ -110,6 +115,22 @@ class Transforms:
             raise InferenceError("the model's actions are not finite; check the state's units")
         return actions
 
+    def training_target(self, actions: Floats, state: Floats) -> Floats:
+        """The inverse of `finish`: [horizon, action_dim] in robot units, normalised and padded."""
+        expected = (self.recipe.action_horizon, self.recipe.action_dim)
+        if actions.shape != expected or not np.isfinite(actions).all():
+            raise ObservationError(
+                f"the actions must be finite and {expected}, not {actions.shape}"
+            )
+        target = np.zeros(self.noise_shape, np.float32)
+        target[:, : expected[1]] = self._actions.to_model(self._from_anchor(actions, state))
+        return target
+
+    def _from_anchor(self, actions: Floats, state: Floats) -> Floats:
+        moves = actions.copy()
+        moves[:, self._relative] -= state[self._relative]
+        return moves
+
     def _guide(self, leftover: Floats, delay: int, state: Floats) -> Guide | None:
         recipe = self.recipe
         if len(leftover) > recipe.action_horizon or leftover.shape[1] != recipe.action_dim:
@@ -121,9 +142,8 @@ class Transforms:
             raise ObservationError(f"the leftover is not finite, or past {_STATE_LIMIT:g}")
         if recipe.rtc_mode == "off":
             return None
-        target = leftover.copy()
-        target[:, self._relative] -= state[self._relative]
-        target = self._actions.undo_to_robot(target).clip(-_NOISE_LIMIT, _NOISE_LIMIT)
+        target = self._actions.undo_to_robot(self._from_anchor(leftover, state))
+        target = target.clip(-_NOISE_LIMIT, _NOISE_LIMIT)
         if recipe.rtc_mode == "trained":
             weights = np.ones(min(delay, len(target), recipe.rtc_training_max_delay), np.float32)
         else:
@@ -164,7 +184,7 @@ class Transforms:
                 f"{counted} {len(tokens)} tokens; the limit is {recipe.max_prompt_tokens}. Shorten "
                 'the prompt, or serve with the recipe {"truncate_prompt": true} to cut off the end'
             )
-        if max(tokens) >= self._sizes.vocabulary:
+        if max(tokens) >= self.sizes.vocabulary:
             raise ObservationError("the prompt holds an added token that the model never had")
         return np.array(tokens[: recipe.max_prompt_tokens], np.int64)
 

@@ -30,14 +30,13 @@ class Entry(NamedTuple):
     parameter: str | None  # entries that share one are stacked in order; None is never read
 
 
-def entries(kind: PolicyKind, names: Collection[str]) -> list[Entry]:
-    """Every tensor that a checkpoint with the layers in `names` must have."""
-    depth = _gemma_depth(names)
+def entries(kind: PolicyKind, vision_depth: int, depth: int) -> list[Entry]:
+    """Every tensor that the training stacks save."""
     pi0 = kind == "pi0"
     return [
         # First, since the largest temporary copy should be made while memory is empty.
         Entry("language.embed_tokens.weight", "vocabulary language", "embedding"),
-        *_vision(_depth("vision", names)),
+        *_vision(vision_depth),
         *_gemma("language", depth, adaptive=False, cache_only=True),
         *_gemma("expert", depth, adaptive=not pi0, cache_only=False),
         *(_affine("state_proj", "expert state", "state_in") if pi0 else ()),
@@ -48,11 +47,26 @@ def entries(kind: PolicyKind, names: Collection[str]) -> list[Entry]:
     ]
 
 
+def parts_by_parameter(sizes: ModelSizes) -> dict[str, list[Entry]]:
+    parts = defaultdict(list)
+    for entry in entries(sizes.kind, sizes.vision.depth, sizes.language.depth):
+        if entry.parameter:
+            parts[entry.parameter].append(entry)
+    return parts
+
+
 def infer_sizes(
-    kind: PolicyKind, tensors: Mapping[str, StoredTensor], vision_heads: int
+    kind: PolicyKind, tensors: Mapping[str, StoredTensor], vision_heads: int, pruned: bool = False
 ) -> ModelSizes:
-    """Read the sizes off the shapes, refusing a missing, extra or misshapen tensor."""
-    expected = {entry.name: entry.sizes.split() for entry in entries(kind, tensors)}
+    """Read the sizes off the shapes, refusing a missing, extra or misshapen tensor.
+
+    A `pruned` checkpoint has only the tensors that are read.
+    """
+    expected = {
+        entry.name: entry.sizes.split()
+        for entry in entries(kind, _depth("vision", tensors), _gemma_depth(tensors))
+        if entry.parameter or not pruned
+    }
     problems = [f"missing tensor {name}" for name in expected if name not in tensors]
     problems += [f"unexpected tensor {t.name}" for n, t in tensors.items() if n not in expected]
     _refuse(kind, problems)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from pi0_model.checkpoint import lerobot
+from pi0_model.checkpoint import lerobot, saved
 from pi0_model.checkpoint.draft import Draft
 from pi0_model.checkpoint.layout import StoredTensor, infer_sizes
 from pi0_model.checkpoint.safetensors_file import read_weights
@@ -60,11 +60,12 @@ def open_checkpoint(
         draft.override("num_steps", num_steps, "--num-steps")
     if rtc_mode is not None:
         draft.override("rtc_mode", rtc_mode, "--rtc")
-    tokenizer_name = lerobot.read_recipe(folder, draft)
+    ours = (folder / saved.WEIGHTS).exists()
+    tokenizer_name = None if ours else lerobot.read_recipe(folder, draft)
     recipe = draft.finish()
 
-    tensors = read_weights(folder / "model.safetensors", recipe.policy)
-    sizes = infer_sizes(recipe.policy, tensors, recipe.vision_heads)
+    tensors = read_weights(folder / (saved.WEIGHTS if ours else "model.safetensors"), recipe.policy)
+    sizes = infer_sizes(recipe.policy, tensors, recipe.vision_heads, pruned=ours)
     _check_recipe_fits(recipe, sizes)
 
     text = load_tokenizer(find_tokenizer(tokenizer, folder, tokenizer_name))

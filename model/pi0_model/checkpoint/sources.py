@@ -34,7 +34,9 @@ def find_checkpoint(source: str) -> Path:
             raise SetupError(f"the checkpoint {source!r} is neither a folder nor a Hub id")
         path = _download_from_hub(source, hub["repo"], hub["revision"])
     for below in _BELOW:
-        if (path / below / "config.json").is_file():
+        if any(
+            (path / below / name).is_file() for name in ("config.json", "pi0_serve_1.safetensors")
+        ):
             return path / below
     if (path / "params").is_dir():
         raise SetupError(f"{path} is an openpi checkpoint; this version reads only LeRobot's")

@@ -3,12 +3,11 @@
 import hashlib
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 
-from pi0_model.checkpoint.layout import StoredTensor, entries
+from pi0_model.checkpoint.layout import StoredTensor, parts_by_parameter
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
 from pi0_model.network.sizes import ModelSizes
@@ -29,15 +28,11 @@ def build_model(
     """Return the model, and a digest of its stored weights that no device or dtype changes."""
     with torch.device("meta"):
         model = Pi0(sizes)
-    parts = defaultdict(list)
-    for entry in entries(sizes.kind, tensors):
-        if entry.parameter:
-            parts[entry.parameter].append(tensors[entry.name])
-
     digest = hashlib.sha256()
     parameters = {}
     total, loaded = sum(p.numel() for p in model.parameters()), 0
-    for name, stored in parts.items():
+    for name, parts in parts_by_parameter(sizes).items():
+        stored = [tensors[part.name] for part in parts]
         parameter = parameters[name] = torch.empty(
             model.get_parameter(name).shape,
             dtype=dtype if _IN_COMPUTE_DTYPE.search(name) else torch.float32,

@@ -89,9 +89,8 @@ class Workspace:
         for buffer in small:
             buffer.array.fill(0)
         for row, item in enumerate(items):
-            image_tokens = len(item.images) * self._image_tokens
             self._text.array[row, : len(item.tokens)] = item.tokens
-            self._counts.array[:, row] = image_tokens, image_tokens + len(item.tokens)
+            self._counts.array[:, row] = item.counts(self._image_tokens)
             given = (item.noise, item.state, *(item.guide or ()))
             for buffer, values in zip(self._flow, given, strict=False):
                 buffer.array[row] = values
@@ -103,17 +102,15 @@ class Workspace:
         self._features[: len(features)] = features
 
     def prefix(self, bucket: Bucket, ops: Ops) -> None:
-        batch, image_room = bucket.batch, bucket.cameras * self._image_tokens
-        images = self._features[: batch * image_room].unflatten(0, (batch, image_room))
-        text = self.sampler.model.embed_text(self._text.tensor[:batch, : bucket.text])
-        tokens = torch.cat([images, text], dim=1)
-        # Close the gap that absent cameras leave, so that each robot's tokens are one run.
-        image_tokens, lengths = self._counts.tensor[:, :batch, None]
-        position = torch.arange(tokens.shape[1], device=tokens.device)
-        source = position + (position >= image_tokens) * (image_room - image_tokens)
-        tokens = tokens.gather(1, source.clamp(max=len(position) - 1)[..., None].expand_as(tokens))
-        tokens.masked_fill_((position >= lengths)[..., None], 0)
-        self.sampler.fill_prefix(tokens, lengths[:, 0], self._cache_for(batch, bucket.cameras), ops)
+        batch, cameras, text = bucket
+        features, counts = (
+            self._features[: batch * cameras * self._image_tokens],
+            self._counts.tensor,
+        )
+        tokens = self.sampler.join_prefix(
+            features, self._text.tensor[:batch, :text], counts[:, :batch]
+        )
+        self.sampler.fill_prefix(tokens, counts[1, :batch], self._cache_for(batch, cameras), ops)
 
     def denoise(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
         flow = Flow(*(buffer.tensor[:batch] for buffer in self._flow))

@@ -1,6 +1,6 @@
 """Gemma, as the language model and as the action expert."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -76,6 +76,9 @@ class Block(nn.Module):
         )
 
 
+RunBlock = Callable[..., tuple[Tensor, Tensor]]
+
+
 class Gemma(nn.Module):
     """With `cache_only`, the last layer ends at its keys and values: nothing reads further."""
 
@@ -99,6 +102,7 @@ class Gemma(nn.Module):
         cache: Tensor | list[Tensor],
         span: Span,
         ops: Ops = PLAIN,
+        run_block: RunBlock = Block.forward,
     ) -> Tensor:
         """Return the residual stream [rows, width], before the last of `norms`.
 
@@ -106,7 +110,7 @@ class Gemma(nn.Module):
         """
         normed = rms_norm(x, norms[0].scale, norms[0].shift).to(cache[0].dtype)
         for i, block in enumerate(self.blocks):
-            x, normed = block(x, normed, norms[2 * i : 2 * i + 3], cache[i], span, ops)
+            x, normed = run_block(block, x, normed, norms[2 * i : 2 * i + 3], cache[i], span, ops)
         if self.last_kv is not None:
             PLAIN.project_qkv(normed, self.last_kv.weight, span.rope, cache[-1])
         return x

@@ -14,28 +14,34 @@ from pi0_model.network.sizes import ModelSizes
 
 
 class TimeCondition(NamedTuple):
-    """All that depends on the flow time alone, and so can be tabulated."""
+    """All that depends on the flow time alone, and so can be tabulated.
+
+    Serving has one time for a whole batch. Training has [batch, 1] of them, where `...` stands.
+    """
 
     action_weight: Tensor  # [expert width, action width]
-    action_bias: Tensor  # [expert width]
+    action_bias: Tensor  # [..., expert width]
     norms: list[Modulation]
-    norm_table: Tensor | None = None  # π0.5's `norms` as one tensor: [norms, 3, expert width]
+    norm_table: Tensor | None = None  # π0.5's `norms` as one tensor: [norms, 3, ..., expert width]
 
     def with_rows(self, rows: Tensor, other: "TimeCondition") -> "TimeCondition":
         """One for each action token: `other` where `rows` [batch, horizon, 1] is set."""
         bias, norms = torch.where(rows, other.action_bias, self.action_bias), self.norms
         if self.norm_table is not None and other.norm_table is not None:
-            tables = other.norm_table[:, :, None], self.norm_table[:, :, None]
-            norms = [Modulation(*parts) for parts in torch.where(rows.view(-1, 1), *tables)]
+            by_entry = len(norms), 3, -1, 1, bias.shape[-1]
+            table = torch.where(
+                rows, other.norm_table.view(by_entry), self.norm_table.view(by_entry)
+            )
+            norms = [Modulation(*parts) for parts in table.flatten(2, 3)]
         return TimeCondition(self.action_weight, bias, norms)
 
 
-def embed_time(time: float, width: int, min_period: float, max_period: float) -> Tensor:
-    fractions = torch.linspace(0, 1, width // 2, dtype=torch.float64)
+def embed_time(time: Tensor, width: int, min_period: float, max_period: float) -> Tensor:
+    """`time` is float32, as in training: the shortest periods notice its rounding."""
+    fractions = torch.linspace(0, 1, width // 2, dtype=torch.float64, device=time.device)
     periods = min_period * (max_period / min_period) ** fractions
-    # Training rounds the time to float32, which the shortest periods notice.
-    angles = 2 * math.pi * torch.tensor(time, dtype=torch.float32).double() / periods
-    return torch.cat([angles.sin(), angles.cos()]).float()
+    angles = 2 * math.pi * time.double()[..., None] / periods
+    return torch.cat([angles.sin(), angles.cos()], dim=-1).float()
 
 
 class Pi0(nn.Module):
@@ -64,7 +70,7 @@ class Pi0(nn.Module):
             return TimeCondition(weight, bias, [Modulation(*parts) for parts in table], table)
         # time_in([action_in(x), time]) is affine in x, so the two layers fold into one.
         weight = self.time_in.weight[:, : weight.shape[0]] @ weight
-        bias = self.time_in(torch.cat([bias, time_embedding]))
+        bias = self.time_in(torch.cat([bias.expand_as(time_embedding), time_embedding], dim=-1))
         return TimeCondition(weight, bias, self.expert.modulations())
 
     def embed_actions(self, actions: Tensor, time: TimeCondition, ops: Ops = PLAIN) -> Tensor:

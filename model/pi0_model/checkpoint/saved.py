@@ -1,0 +1,50 @@
+"""Our own checkpoints: the weights in use, a whole recipe, and the tokenizer."""
+
+import operator
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from pi0_model.checkpoint.draft import recipe_json
+from pi0_model.checkpoint.layout import parts_by_parameter
+from pi0_model.errors import SetupError
+from pi0_model.network.model import Pi0
+from pi0_model.recipe import Recipe
+from pi0_model.tokenizer import Tokenizer
+
+# The name is the format's version: no other stack's reader takes the file for its own.
+WEIGHTS = "pi0_serve_1.safetensors"
+
+
+@torch.no_grad()
+def save_checkpoint(
+    folder: str | Path,
+    model: Pi0,
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """The folder appears whole or not at all. LoRA updates are merged."""
+    folder = Path(folder).expanduser()
+    if folder.exists() and any(folder.iterdir()):
+        raise SetupError(f"{folder} is not empty; a checkpoint is never saved over other files")
+    tensors, head = {}, model.sizes.language.head_dim
+    for parameter, parts in parts_by_parameter(model.sizes).items():
+        stacked = operator.attrgetter(parameter)(model)
+        rows = [len(stacked) // len(parts)] * len(parts)
+        if parts[0].sizes.startswith("queries"):
+            rows = [len(stacked) - 2 * head, head, head]
+        for part, values in zip(parts, stacked.split(rows), strict=True):
+            tensors[part.name] = values.to("cpu", dtype, copy=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch) / "checkpoint"
+        partial.mkdir()
+        save_file(tensors, partial / WEIGHTS)
+        (partial / "recipe.json").write_text(recipe_json(recipe) + "\n")
+        suffix = ".json" if tokenizer.path.suffix == ".json" else ".model"
+        shutil.copyfile(tokenizer.path, partial / f"tokenizer{suffix}")
+        partial.replace(folder)

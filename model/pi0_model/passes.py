@@ -1,0 +1,95 @@
+"""The passes through the network, which sampling and training share.
+
+They meet in one key/value cache, whose slots are
+
+    [ actions | state (π0 only) | cameras, text | padding ]
+
+Each kind of token sees its own kind and all to its right. So a pass writes at the start of its
+view of the cache, and a mask is just a range of slots. No pass reads a value on the host.
+"""
+
+import torch
+from torch import Tensor
+
+from pi0_model.network.gemma import Block, RunBlock, Span, rope_frequencies, rope_table
+from pi0_model.network.model import Pi0, TimeCondition, embed_time
+from pi0_model.network.ops import PLAIN, Ops, rms_norm
+from pi0_model.network.siglip import RunVisionBlock, VisionBlock
+from pi0_model.recipe import Recipe
+
+
+class Passes:
+    def __init__(self, model: Pi0, recipe: Recipe) -> None:
+        self.model, self.recipe = model, recipe
+        self.device, self.dtype = model.embedding.device, model.embedding.dtype
+        self.horizon = recipe.action_horizon
+        self.suffix_slots = self.horizon + (model.state_in is not None)
+        frequency_dtype = torch.bfloat16 if recipe.rope_frequencies == "bfloat16" else torch.float32
+        frequencies = rope_frequencies(model.sizes.language.head_dim, frequency_dtype)
+        self._frequencies = frequencies.to(self.device)
+
+    def new_cache(self, batch: int, slots: int) -> Tensor:
+        sizes = self.model.sizes.language
+        shape = (sizes.depth, 2, batch, slots, sizes.head_dim)
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def encode_images(
+        self, pixels: Tensor, run_block: RunVisionBlock = VisionBlock.forward
+    ) -> Tensor:
+        """[images, side, side, 3] in 0..255 to [images * tokens, width]."""
+        features: Tensor = self.model.vision(pixels / 127.5 - 1, run_block)
+        return features
+
+    def join_prefix(self, features: Tensor, text: Tensor, counts: Tensor) -> Tensor:
+        """Image features and token ids, each padded for every robot, to [batch, length, width].
+
+        counts: [2, batch], each robot's image tokens, then all of its tokens.
+        """
+        images = features.unflatten(0, (len(text), -1))
+        tokens = torch.cat([images, self.model.embed_text(text)], dim=1)
+        # Close the gap that absent cameras leave, so that each robot's tokens are one run.
+        image_tokens, lengths = counts[..., None]
+        position = torch.arange(tokens.shape[1], device=tokens.device)
+        source = position + (position >= image_tokens) * (images.shape[1] - image_tokens)
+        tokens = tokens.gather(1, source.clamp(max=len(position) - 1)[..., None].expand_as(tokens))
+        return tokens.masked_fill_((position >= lengths)[..., None], 0)
+
+    def prefix_span(self, tokens: Tensor, lengths: Tensor) -> Span:
+        positions = torch.arange(tokens.shape[1], device=self.device).expand(len(tokens), -1)
+        return Span(rope_table(positions, self._frequencies), None, lengths)
+
+    def suffix_spans(self, lengths: Tensor) -> tuple[Span, Span]:
+        """With π0's state token, and without it."""
+        horizon, end = self.horizon, lengths + self.suffix_slots
+        slot = torch.arange(self.suffix_slots, device=self.device)
+        # The state token is last among the suffix's slots, but first in position.
+        positions = lengths[:, None] + (slot + self.suffix_slots - horizon) % self.suffix_slots
+        actions = Span(rope_table(positions[:, :horizon], self._frequencies), None, end)
+        if self.model.state_in is None:
+            return actions, actions
+        first = (slot >= horizon) * horizon
+        return Span(rope_table(positions, self._frequencies), first, end), actions
+
+    def condition_at(self, time: Tensor) -> TimeCondition:
+        width, recipe = self.model.sizes.expert.width, self.recipe
+        embedding = embed_time(time, width, recipe.min_period, recipe.max_period)
+        return self.model.condition_on(embedding.to(self.device))
+
+    def velocity(
+        self,
+        state: Tensor | None,
+        time: TimeCondition,
+        span: Span,
+        cache: Tensor | list[Tensor],
+        x: Tensor,
+        ops: Ops = PLAIN,
+        run_block: RunBlock = Block.forward,
+    ) -> Tensor:
+        model = self.model
+        tokens = model.embed_actions(x, time, ops)
+        if state is not None and model.state_in is not None:
+            tokens = torch.cat([tokens, model.state_in(state)[:, None]], dim=1)
+        hidden = model.expert(tokens.flatten(0, 1), time.norms, cache, span, ops, run_block)
+        hidden = rms_norm(hidden, time.norms[-1].scale, time.norms[-1].shift)
+        velocity = ops.project(hidden, model.action_out.weight, model.action_out.bias)
+        return velocity.view(*tokens.shape[:2], -1)[:, : self.horizon]

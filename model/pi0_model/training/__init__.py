@@ -1,0 +1,1 @@
+"""Training, on the modules that serve. See docs/training.md."""

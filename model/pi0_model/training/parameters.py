@@ -1,0 +1,70 @@
+"""Where the parameters start, and which of them train."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from pi0_model.network.model import Pi0
+from pi0_model.network.sizes import ModelSizes
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Low-rank updates to the attention and MLP weights. All else is frozen."""
+
+    on: tuple[Literal["language", "expert"], ...] = ("language", "expert")
+    rank: int = 16
+    alpha: float = 16
+
+
+Trained = Literal["all", "all_but_vision", "expert"] | Lora
+
+
+def new_model(sizes: ModelSizes, seed: int = 0) -> Pi0:
+    """Random weights, to train from scratch."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = Pi0(sizes)
+        nn.init.normal_(model.embedding, std=sizes.language.width**-0.5)
+        nn.init.normal_(model.vision.positions, std=0.2)
+    return model
+
+
+def select_trained(model: Pi0, trained: Trained, generator: torch.Generator) -> None:
+    for layer in [layer for layer in model.modules() if parametrize.is_parametrized(layer)]:
+        parametrize.remove_parametrizations(layer, "weight")  # merges an earlier run's LoRA
+    model.requires_grad_(not isinstance(trained, Lora))
+    if isinstance(trained, Lora):
+        for tower in trained.on:
+            for layer in list(model.get_submodule(tower).modules()):
+                if isinstance(layer, nn.Linear) and layer.bias is None:
+                    update = _LowRankUpdate(layer.weight, trained, generator)
+                    parametrize.register_parametrization(layer, "weight", update)
+    elif trained == "all_but_vision":
+        model.vision.requires_grad_(False)
+        model.vision.projector.requires_grad_(True)  # PaliGemma's, not the encoder's
+    elif trained == "expert":
+        for part in (model.vision, model.embedding, model.language):
+            part.requires_grad_(False)
+    elif trained != "all":
+        raise ValueError(f"trained must be all, all_but_vision, expert or a Lora, not {trained!r}")
+
+
+class _LowRankUpdate(nn.Module):
+    """Added to the weight itself, so that what is saved is exactly what was trained."""
+
+    def __init__(self, weight: Tensor, lora: Lora, generator: torch.Generator) -> None:
+        super().__init__()
+        rows, columns = weight.shape
+        down = torch.randn(lora.rank, columns, generator=generator) / math.sqrt(columns)
+        self.down = nn.Parameter(down.to(weight))
+        self.up = nn.Parameter(weight.new_zeros(rows, lora.rank))
+        self._scale = lora.alpha / lora.rank
+
+    def forward(self, weight: Tensor) -> Tensor:
+        with torch.autocast(weight.device.type, enabled=False):
+            return torch.addmm(weight, self.up, self.down, alpha=self._scale)
