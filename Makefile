@@ -10,7 +10,7 @@ STUBS ?= proto
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
 
-test: .venv/dev-installed
+test: .venv/dev-installed .venv-openpi/installed
 	$(BIN)/pytest
 
 lint: .venv/dev-installed
@@ -19,9 +19,11 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/server-installed .venv-lerobot/installed
+benchmark: .venv/dev-installed .venv-lerobot/installed .venv-openpi/installed
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.delay
+	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.full_size_server --lerobot-python .venv-lerobot/bin/python
 
 stubs: .venv-floor/installed
@@ -54,6 +56,12 @@ $(BIN)/python:
 .venv-floor/installed: requirements/floor.txt
 	$(FLOOR_PYTHON) -m venv .venv-floor
 	$(FLOOR)/pip install --quiet --requirement requirements/floor.txt
+	touch $@
+
+# openpi's own client pins numpy 1.x.
+.venv-openpi/installed: requirements/openpi.txt
+	$(PYTHON) -m venv .venv-openpi
+	.venv-openpi/bin/pip install --quiet --requirement requirements/openpi.txt
 	touch $@
 
 .venv-lerobot/installed:

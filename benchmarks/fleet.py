@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import subprocess
 import sys
 import time
 from functools import partial
@@ -78,6 +79,42 @@ def failover() -> None:
         print(f"{number.name}: {report}")
 
 
+OPENPI_ROBOTS = """
+import sys, threading, time
+import numpy as np
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+url, robots, seconds, latencies = sys.argv[1], int(sys.argv[2]), 15, []
+cameras = ("cam_high", "cam_left_wrist", "cam_right_wrist")
+images = {name: np.zeros((3, int(sys.argv[3]), int(sys.argv[4])), np.uint8) for name in cameras}
+
+def run(client):
+    while (asked := time.monotonic()) < started + seconds:
+        client.infer({"images": images, "state": np.zeros(14), "prompt": "fold the towel"})
+        latencies.append(1e3 * (time.monotonic() - asked))
+
+threads = [threading.Thread(target=run, args=[WebsocketClientPolicy(url)]) for _ in range(robots)]
+started = time.monotonic()
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+rate, (p50, p99) = len(latencies) / (time.monotonic() - started), np.percentile(latencies, [50, 99])
+print(f"{rate:.1f} chunks/s; latency {p50:.2f} ms at p50, {p99:.2f} at p99")
+"""
+
+
+def openpi() -> None:
+    """openpi's own client, which asks again as soon as it is answered."""
+    for model, robots, frame in (
+        ("h100", 16, "224 224"),
+        ("serial", 16, "224 224"),
+        ("zero", 1, "224 224"),
+        ("zero", 1, "480 640"),
+    ):
+        with ServerProcess("--openpi-port", 0, command=modelled.command(model)) as server:
+            arguments = server.wait_for(r"ws://\S+")[0], str(robots), *frame.split()
+            print(f"{model}, {robots} openpi clients, frames of {frame}: ", end="", flush=True)
+            subprocess.run([".venv-openpi/bin/python", "-c", OPENPI_ROBOTS, *arguments], check=True)
+
+
 def step() -> None:
     random = np.random.default_rng(0)
     names = ("cam_high", "cam_left_wrist", "cam_right_wrist")
@@ -98,6 +135,6 @@ def step() -> None:
 
 if __name__ == "__main__":
     logging.getLogger("pi0_client").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (capacity, overhead, failover, step)}
+    parts = {part.__name__: part for part in (capacity, overhead, failover, step, openpi)}
     for name in sys.argv[1:] or parts:
         parts[name]()

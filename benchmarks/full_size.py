@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from pi0_model.checkpoint.layout import StoredTensor
+from pi0_model.checkpoint.stored import Piece, StoredTensor
 from tests.reference import DATA, cases
 
 # 20 tokens in the stand-in tokenizer, with BOS and π0's newline.
@@ -25,7 +25,11 @@ def stored_tensors(kind: str, device: str = "cpu") -> list[StoredTensor]:
         StoredTensor(
             name,
             tuple(entry["shape"]),
-            partial(_draw, name, entry["shape"], entry["dtype_if_bfloat16_config"], device),
+            (
+                Piece(
+                    partial(_draw, name, entry["shape"], entry["dtype_if_bfloat16_config"], device)
+                ),
+            ),
         )
         for name, entry in listing.items()
     ]
@@ -52,11 +56,35 @@ def write_checkpoint(kind: str, folder: Path, device: str = "cpu") -> Path:
         skip = shutil.ignore_patterns(weights.name)
         source = DATA / f"lerobot_{kind}" / "checkpoint"
         shutil.copytree(source, folder, ignore=skip, dirs_exist_ok=True)
-        tensors = {tensor.name: tensor.read().cpu() for tensor in stored_tensors(kind, device)}
+        tensors = {
+            tensor.name: tensor.pieces[0].read().cpu() for tensor in stored_tensors(kind, device)
+        }
         _write_tokenizer(folder / "tokenizer", max(len(tensor) for tensor in tensors.values()))
         save_file(tensors, weights.with_suffix(".partial"))
         weights.with_suffix(".partial").rename(weights)
     return folder
+
+
+def write_orbax(folder: Path) -> Path:
+    """openpi's π0.5 for DROID: 13 GB of float32, in the chunks of up to 2 GiB that Orbax writes."""
+    if not (folder / "assets").exists():
+        from tests.orbax_files import create_arrays  # the GPU check must not need tensorstore
+
+        shutil.rmtree(folder, ignore_errors=True)
+        shapes = json.loads((DATA / "full_size/openpi_pi05.json").read_bytes())
+        for name, array in create_arrays(folder / "params", shapes, _orbax_chunks).items():
+            values = torch.empty(array.shape).normal_(0, 0.02) + name.endswith("/scale")
+            array.write(values.numpy(), can_reference_source_data_indefinitely=True).result()
+        _write_tokenizer(folder / "tokenizer", shapes["PaliGemma/llm/embedder/input_embedding"][0])
+        shutil.copytree(DATA / "openpi_pi05_droid/checkpoint/assets", folder / "assets")
+    return folder
+
+
+def _orbax_chunks(shape: list[int]) -> list[int]:
+    chunk = list(shape)
+    while 4 * math.prod(chunk) > 2**31:
+        chunk[chunk.index(max(chunk))] //= 2
+    return chunk
 
 
 def _write_tokenizer(folder: Path, vocabulary: int) -> None:

@@ -13,7 +13,6 @@ from pi0_demo.cameras import photograph
 from pi0_demo.world import HZ, Outcome, World
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine.startup import start_engine
-from pi0_model.transforms import Transforms
 
 BATCH = 64
 
@@ -31,12 +30,12 @@ class Episodes:
 
 
 class Lockstep:
-    def __init__(self, source="demo", dtype=torch.float32, start=start_engine, **overrides):
+    def __init__(self, source="demo", dtype=torch.float32, engine=None, **overrides):
         checkpoint = open_checkpoint(source)
-        recipe = replace(checkpoint.recipe, **overrides)
+        checkpoint = replace(checkpoint, recipe=replace(checkpoint.recipe, **overrides))
         model, _ = checkpoint.load_model(torch.device("cpu"), dtype)
-        self.transforms = Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer)
-        self.engine = start(model, recipe, max_batch=BATCH)
+        self.transforms = checkpoint.transforms()
+        self.engine = start_engine(model, checkpoint.recipe, max_batch=BATCH, **engine or {})
 
     def run(self, seeds, delay_ms=0, stop_and_wait=False, prompt=World.prompt, cameras=photograph):
         """With no added delay a chunk comes by the next tick, as from a quick server."""

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import uvloop
@@ -24,9 +25,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"  # a test that wants a download serves it from loopback
 
+# Side files of published checkpoints, which are not ours to redistribute.
+REAL_FILES = Path(os.environ.get("REAL_FILES", Path(__file__).parents[2] / "shared" / "real-files"))
+needs_real_files = pytest.mark.skipif(not REAL_FILES.is_dir(), reason="REAL_FILES is not a folder")
+
 
 class EditableCheckpoint:
     def __init__(self, name, folder):
+        self._name = name
         self.folder = shutil.copytree(reference.checkpoint(name), folder)
 
     @contextlib.contextmanager
@@ -52,9 +58,7 @@ class EditableCheckpoint:
         (self.folder / "recipe.json").write_text(json.dumps(values))
 
     def open(self, **options):
-        return open_checkpoint(
-            str(self.folder), **{"tokenizer": str(reference.TOKENIZER)} | options
-        )
+        return open_checkpoint(str(self.folder), **reference.extras(self._name) | options)
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def make_policy(tmp_path_factory):
         file.write_text(json.dumps(recipe or {}))
         options = {
             "checkpoint": str(reference.checkpoint(name)),
-            "tokenizer": str(reference.TOKENIZER),
+            **reference.extras(name),
             "device": "cpu",
         } | options
         return load_policy(Settings(recipe=file, **options))
@@ -97,7 +101,7 @@ def serve():
 
     async def start(load, port):
         server = Server()
-        await server.listen("127.0.0.1", port, 0)
+        await server.listen("127.0.0.1", port, 0, 0)
         server.task = asyncio.create_task(server.run(load))
         return server
 

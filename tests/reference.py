@@ -1,17 +1,24 @@
-"""The reference cases in data/. The benchmarks and the demo read them too."""
+"""The reference cases in data/. The benchmarks read them too."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from pi0_client.frames import resize
+from pi0_model.checkpoint.load import open_checkpoint
 
 DATA = Path(__file__).parent / "data"
 TOKENIZER = DATA / "tokenizer" / "tokenizer.model"
 NAMES = ("lerobot_pi0", "lerobot_pi05", "lerobot_pi05_relative")
+OPENPI = (
+    *("openpi_pi0_aloha", "openpi_pi05_droid", "openpi_pi05_libero", "openpi_pi0_libero_lora"),
+    *("openpi_pi0_aloha_pytorch", "openpi_pi05_droid_pytorch"),
+)
+FAST = ("lerobot_pi0_fast", "openpi_pi0_fast_droid")
+ACTION_TOKENIZER = DATA / "tokenizer" / "fast"
 AS_UPSTREAM = {"rope_frequencies": "exact", "truncate_prompt": True, "pin_constant_state": False}
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 ROUNDED_FRAME_TOLERANCE = 2e-3
@@ -19,6 +26,27 @@ ROUNDED_FRAME_TOLERANCE = 2e-3
 
 def checkpoint(name):
     return DATA / name / "checkpoint"
+
+
+def about(name):
+    return json.loads((DATA / name / "cases.json").read_bytes())
+
+
+def extras(name):
+    """What a user would pass beside the checkpoint."""
+    described = about(name)
+    given = {"tokenizer": str(TOKENIZER), "config": described["upstream_config"]}
+    if "norm_stats" in described:
+        given["norm_stats"] = DATA / name / described["norm_stats"]
+    if described["policy"] == "pi0_fast":
+        given["action_tokenizer"] = str(ACTION_TOKENIZER)
+    return given
+
+
+def open_reference(name, **changes):
+    """With the recipe that upstream's outputs need."""
+    opened = open_checkpoint(str(checkpoint(name)), **extras(name))
+    return replace(opened, recipe=replace(opened.recipe, **AS_UPSTREAM | changes))
 
 
 def relative_error(actual, expected):
@@ -40,12 +68,14 @@ class Case:
 
     @property
     def noise(self):
-        return self.expected["noise"]
+        return self.expected.get("noise")
 
     def prepare(self, transforms, **rtc):
         """The model's input, from unrounded pixels."""
-        names = transforms.cameras.match(self.images).values()
-        frames = [resize(self.images[name], transforms.recipe.image_size) for name in names]
+        recipe, names = transforms.recipe, transforms.cameras.match(self.images).values()
+        frames = [
+            resize(self.images[name], recipe.image_size, recipe.image_resize) for name in names
+        ]
         return transforms.prepare(frames, self.state, self.prompt, self.noise, **rtc)
 
     def error(self, actions):
@@ -58,10 +88,10 @@ def cases(name):
         case["name"]: Case(
             case["name"],
             {key: np.array(Image.open(DATA / "frames" / f)) for key, f in case["images"].items()},
-            np.array(case["state"]["observation.state"], np.float32),
+            np.concatenate([*case["state"].values()], dtype=np.float32),
             case["prompt"],
-            case["num_steps"],
+            case.get("num_steps"),
             dict(np.load(DATA / name / f"{case['name']}.npz")),
         )
-        for case in json.loads((DATA / name / "cases.json").read_bytes())["cases"]
+        for case in about(name)["cases"]
     }

@@ -1,4 +1,4 @@
-"""A real `pi0-serve` process on free loopback ports. The benchmarks and the demo use it too."""
+"""A real `pi0-serve` process on free loopback ports. The benchmarks use it too."""
 
 import os
 import queue

@@ -52,3 +52,22 @@ def test_the_documented_examples_move_a_robot(server, index):
     example = EXAMPLES[index].replace("127.0.0.1:50051", server.address)
     values = run(f"{ROBOT}\n{example}\nprint(*robot.sent[-1])").splitlines()[-1].split()
     assert np.isfinite(np.array(values, float).reshape(14)).all()
+
+
+LEROBOT_ROBOT = """
+class Follower(Robot):
+    action_features = dict.fromkeys(f"joint{i}.pos" for i in range(14))
+    cameras, is_connected = CAMERAS, property(Robot.is_running)
+    def get_observation(self): return self.frames() | dict.fromkeys(self.action_features, 0.25)
+    def send_action(self, action): self.send(list(action.values()))
+
+robot = Follower()
+"""
+
+
+def test_the_documented_lerobot_loop_moves_a_robot(server):
+    page = (reference.DATA.parents[1] / "docs/from-lerobot.md").read_text("utf-8")
+    loop = re.search(r"```python\n(.*?)```", page, re.S)[1].replace(
+        "127.0.0.1:50051", server.address
+    )
+    assert run(f"{ROBOT}{LEROBOT_ROBOT}{loop}print(np.shape(robot.sent))") == "(30, 14)\n"

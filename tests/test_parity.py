@@ -1,6 +1,7 @@
-"""LeRobot's own outputs, through a real server and client, and at the stages in between."""
+"""Upstream's own outputs, through a real server and client, and at the stages in between."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -13,8 +14,13 @@ from tests import reference, wire
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", reference.NAMES)
+@pytest.mark.parametrize(
+    ("name", "compile"),
+    [
+        *itertools.product(reference.NAMES, (False, True)),
+        *((name, False) for name in ("lerobot_pi0_lora", *reference.OPENPI)),
+    ],
+)
 def test_every_case_through_a_server(serve, make_policy, name, compile, dtype):
     cases = reference.cases(name).values()
     for steps in {case.num_steps for case in cases}:
@@ -29,7 +35,8 @@ def test_every_case_through_a_server(serve, make_policy, name, compile, dtype):
                     actions = wire.actions_of(stream.ask(wire.request_for(case)))
                 assert case.error(actions) < tolerance, f"{case.name}, resized by the server"
 
-                if any(max(frame.shape) > 224 for frame in case.images.values()):
+                rounds = policy.transforms.recipe.image_resize == "bilinear"
+                if rounds and any(max(frame.shape) > 224 for frame in case.images.values()):
                     tolerance = max(tolerance, reference.ROUNDED_FRAME_TOLERANCE)
                 with PolicyClient(server.address) as client:
                     chunk = client.infer(**case.observation, noise=case.noise)
@@ -38,7 +45,7 @@ def test_every_case_through_a_server(serve, make_policy, name, compile, dtype):
 
 
 @pytest.mark.parametrize("tokenizer", ["tokenizer.model", "hf/tokenizer.json"])
-@pytest.mark.parametrize("name", reference.NAMES)
+@pytest.mark.parametrize("name", [*reference.NAMES, *reference.OPENPI[:4]])
 def test_tokens_state_and_pixels(editable, name, tokenizer):
     checkpoint = editable(name).open(tokenizer=str(reference.DATA / "tokenizer" / tokenizer))
     recipe = dataclasses.replace(checkpoint.recipe, **reference.AS_UPSTREAM)
@@ -47,8 +54,8 @@ def test_tokens_state_and_pixels(editable, name, tokenizer):
         item = case.prepare(transforms)
         assert item.tokens.tolist() == case.expected["tokens"].tolist()
         if recipe.policy == "pi0":
-            np.testing.assert_array_equal(item.state, case.expected["model_state"])
-        if case.name not in ("all_cameras", "resize"):  # only these record their pixels
+            np.testing.assert_array_equal(item.state, case.expected["model_state"].astype("f4"))
+        if case.name not in ("all_cameras", "basic", "resize"):  # these record their pixels
             continue
         for image, rows in zip(item.images, case.expected["pixel_rows"], strict=False):
             canvas = np.full(image.canvas_shape, np.nan, np.float32)

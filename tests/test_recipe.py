@@ -1,9 +1,7 @@
 """What a LeRobot checkpoint's side files mean, and what a recipe file changes."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +14,8 @@ from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.errors import SetupError
 from pi0_model.transforms import Transforms
 from tests import reference
-from tests.conftest import EditableCheckpoint
+from tests.conftest import REAL_FILES, EditableCheckpoint, needs_real_files
 
-# Side files of published checkpoints, which are not ours to redistribute.
-REAL_FILES = Path(os.environ.get("REAL_FILES", Path(__file__).parents[2] / "shared" / "real-files"))
-needs_real_files = pytest.mark.skipif(not REAL_FILES.is_dir(), reason="REAL_FILES is not a folder")
 SINCE_051 = ("use_relative_actions", "relative_exclude_joints", "action_feature_names")
 
 
@@ -280,7 +275,7 @@ def test_no_value_in_a_side_file_causes_a_crash(tmp_path_factory, file, value, d
         ("lerobot-pi0fast-2025-legacy", r"0\.3\.3 or older \(2025\).*Migrate"),
         ("lerobot-pi05-base-nostats", "quantiles.*no statistics.*raw_units"),
         ("lerobot-pi05-so101-late2026", "policy_preprocessor.json is missing"),
-        ("openpi-converted-pi05", "is an openpi checkpoint"),
+        ("openpi-converted-pi05", "model.safetensors is missing"),
     ],
 )
 def test_real_files_are_refused_with_their_cause(folder, cause):

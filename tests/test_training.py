@@ -1,6 +1,5 @@
 import copy
 import itertools
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +18,6 @@ from pi0_model.training.batches import Example, collate
 from pi0_model.training.loss import Draw, draw_for, flow_loss, squared_errors
 from pi0_model.training.parameters import Lora
 from pi0_model.training.trainer import Options, train
-from pi0_model.transforms import Transforms
 from tests import reference
 
 CPU = torch.device("cpu")
@@ -31,12 +29,11 @@ class Setup:
 
     def __init__(self, name, **recipe):
         folder = reference.checkpoint(name)
-        self.checkpoint = open_checkpoint(str(folder), tokenizer=str(reference.TOKENIZER))
-        self.recipe = replace(self.checkpoint.recipe, **reference.AS_UPSTREAM | recipe)
+        self.checkpoint = reference.open_reference(name, **recipe)
+        self.recipe, self.transforms = self.checkpoint.recipe, self.checkpoint.transforms()
         self.model, _ = self.checkpoint.load_model(CPU, torch.float32)
-        self.transforms = Transforms(self.recipe, self.model.sizes, self.checkpoint.tokenizer)
         self.passes = Passes(self.model, self.recipe)
-        entries = json.loads((folder.parent / "cases.json").read_bytes())["loss"]
+        entries = reference.about(name)["loss"]
         self.expected = [dict(np.load(folder.parent / f"{e['name']}.npz")) for e in entries]
         self.cases = [reference.cases(name)[entry["case"]] for entry in entries]
         self.examples = [
@@ -217,3 +214,11 @@ def test_a_checkpoint_is_never_saved_over_other_files(tmp_path):
     with pytest.raises(SetupError, match="not empty"):
         save_checkpoint(tmp_path, setup.model, setup.recipe, setup.checkpoint.tokenizer)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_checkpoint_saved_in_format_1_still_gives_its_actions():
+    checkpoint = open_checkpoint(str(reference.DATA / "saved_format_1"))
+    case, transforms = reference.cases("lerobot_pi05")["all_cameras"], checkpoint.transforms()
+    sampler = Sampler(checkpoint.load_model(CPU, torch.float32)[0], checkpoint.recipe)
+    item = case.prepare(transforms)
+    assert case.error(transforms.finish(item, sampler.sample(item))) < 1e-4

@@ -11,14 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import full_size
-from pi0_model.checkpoint.layout import entries, infer_sizes
+from pi0_model.checkpoint.layout import infer_sizes, parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import in_our_layout
 from pi0_model.checkpoint.weights import build_model
 from pi0_model.engine.buckets import Bucket
-from pi0_model.engine.workspace import Workspace
+from pi0_model.engine.last_stages import workspace_for
 from pi0_model.errors import SetupError
 from pi0_model.network.ops import PLAIN
-from pi0_model.sampling import Sampler
 from tests import reference
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -34,11 +33,15 @@ def full_size_model(kind):
     return tensors, build_model(infer_sizes(kind, tensors, 16), tensors, META, torch.bfloat16)[0]
 
 
-@pytest.mark.parametrize("kind", ["pi0", "pi05"])
+@pytest.mark.parametrize("kind", ["pi0", "pi05", "pi0_fast"])
 def test_every_full_size_tensor_is_accounted_for(kind):
     listing = json.loads((reference.DATA / "full_size" / f"lerobot_{kind}.json").read_text())
     tensors, model = full_size_model(kind)
-    used = {tensors[entry.name].name for entry in entries(kind, tensors) if entry.parameter}
+    used = {
+        tensors[entry.name].name
+        for parts in parts_by_parameter(model.sizes).values()
+        for entry in parts
+    }
     last_layer = f"{PALIGEMMA}model.language_model.layers.17."
     after_keys_and_values = (
         *("self_attn.q_proj", "self_attn.o_proj", "post_attention_layernorm"),
@@ -46,7 +49,7 @@ def test_every_full_size_tensor_is_accounted_for(kind):
     )
     unused = {
         *listing["saved_but_unused"],
-        *(f"{last_layer}{n}.weight" for n in after_keys_and_values),
+        *(f"{last_layer}{n}.weight" for n in after_keys_and_values if kind != "pi0_fast"),
     }
     assert listing["tensors"].keys() - used == unused
     stored = sum(np.prod(listing["tensors"][name]["shape"]) for name in used)
@@ -56,12 +59,12 @@ def test_every_full_size_tensor_is_accounted_for(kind):
 def test_full_size_work_is_the_minimum_and_never_reads_the_device(editable):
     """On the meta device, any read of a value on the host raises."""
     bucket = Bucket(batch=1, cameras=3, text=20)
-    sampler = Sampler(full_size_model("pi0")[1], editable().open().recipe)
-    workspace, teraflops = Workspace(sampler, bucket, 224), []
+    workspace = workspace_for(full_size_model("pi0")[1], editable().open().recipe, bucket)
+    teraflops = []
     for stage in (
         lambda: workspace.vision(3),
         lambda: workspace.prefix(bucket, PLAIN),
-        lambda: workspace.denoise(1, 3, PLAIN),
+        lambda: workspace.generate(1, 3, PLAIN),
     ):
         with FlopCounterMode(display=False) as counter:
             stage()

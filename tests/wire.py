@@ -17,14 +17,16 @@ def raw_frame(camera, pixels):
 
 
 def request_for(case, request_id=1, frame=raw_frame):
-    rows, columns = case.noise.shape
-    return pb.InferRequest(
+    request = pb.InferRequest(
         request_id=request_id,
         frames=[frame(camera, pixels) for camera, pixels in case.images.items()],
         state=case.state.tolist(),
         prompt=case.prompt,
-        noise=pb.Matrix(rows=rows, columns=columns, values=case.noise.ravel().tolist()),
     )
+    if case.noise is not None:
+        request.noise.rows, request.noise.columns = case.noise.shape
+        request.noise.values.extend(case.noise.ravel().tolist())
+    return request
 
 
 def actions_of(response):

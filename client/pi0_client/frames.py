@@ -1,4 +1,4 @@
-"""Camera frames: reading what callers pass, and the resize rule that the server shares."""
+"""Camera frames: reading what callers pass, and the resize rules that the server shares."""
 
 from functools import lru_cache
 from typing import Any
@@ -59,11 +59,15 @@ def fitted_shape(height: int, width: int, side: int) -> tuple[int, int]:
     return fitted
 
 
-def resize(pixels: NDArray[np.uint8], side: int) -> NDArray[Any]:
-    """Fit a frame inside a square: bilinear, with no antialiasing and no rounding."""
+def resize(pixels: NDArray[np.uint8], side: int, rule: str = "bilinear") -> NDArray[Any]:
+    """Fit a frame inside a square. "bilinear" has no antialiasing and no rounding."""
     shape = fitted_shape(pixels.shape[0], pixels.shape[1], side)
     if shape == pixels.shape[:2]:
         return pixels
+    if rule == "pillow_bilinear":
+        from PIL import Image  # slow to import, and not every checkpoint needs it
+
+        return np.asarray(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling.BILINEAR))
     used, above, below, down, left, right, across = _sampling(*pixels.shape[:2], *shape)
     # Only the sampled pixels become floats, so the cost hardly grows with the frame.
     rows = pixels[used].reshape(len(used), -1)

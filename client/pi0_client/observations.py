@@ -54,12 +54,14 @@ def build_request(
         messages = [request.frames.add(camera=name) for name in frames]
     except ValueError as error:
         raise InvalidObservation(f"the prompt or a camera's name is not text: {error}") from error
+    side, rule = description.image_size, description.resize_rule
     for message, pixels in zip(messages, frames.values(), strict=True):
         # A small frame is left to the server, which needs no rounding. So is an unknown rule.
-        if max(pixels.shape[:2]) > description.image_size and description.resize_rule == "bilinear":
-            pixels = np.rint(resize(pixels, description.image_size)).astype(np.uint8)
+        if max(pixels.shape[:2]) > side and rule != "unspecified":
+            pixels = resize(pixels, side, rule)
+            pixels = pixels if pixels.dtype == np.uint8 else np.rint(pixels).astype(np.uint8)
             message.resized = True
-        _write_image(message, pixels[..., ::-1] if bgr else pixels, jpeg_quality)
+        write_frame(message, pixels[..., ::-1] if bgr else pixels, jpeg_quality)
     return request
 
 
@@ -77,7 +79,9 @@ def set_randomness(request: pb.InferRequest, noise: ArrayLike | None, seed: int 
         request.seed = int(seed)
 
 
-def _write_image(message: pb.Frame, pixels: NDArray[np.uint8], jpeg_quality: int | None) -> None:
+def write_frame(
+    message: pb.Frame, pixels: NDArray[np.uint8], jpeg_quality: int | None = None
+) -> None:
     if jpeg_quality is None:
         message.raw.height, message.raw.width, _ = pixels.shape
         message.raw.rgb = pixels.tobytes()

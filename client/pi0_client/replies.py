@@ -67,6 +67,7 @@ class Chunk:
     masked_cameras: tuple[str, ...]
     fingerprint: str
     timings: Timings
+    zero_filled: bool = False  # see the recipe's zero_fill_short_chunks
 
 
 _TIMINGS = attrgetter(*(field.name for field in fields(Timings)))
@@ -109,6 +110,7 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
         tuple(chunk.masked_cameras),
         chunk.fingerprint,
         Timings(*_TIMINGS(chunk.timings)),
+        chunk.zero_filled,
     )
 
 

@@ -14,6 +14,7 @@ from pi0_demo import demonstrations
 from pi0_demo.cameras import SIDE
 from pi0_demo.world import COLOURS, HZ, PROMPTS
 from pi0_model.checkpoint.saved import save_checkpoint
+from pi0_model.network.siglip import Siglip
 from pi0_model.network.sizes import GemmaSizes, ModelSizes, VisionSizes
 from pi0_model.recipe import Camera, Recipe, Statistics
 from pi0_model.tokenizer import Tokenizer, load_tokenizer
@@ -21,8 +22,8 @@ from pi0_model.training.parameters import new_model
 from pi0_model.training.trainer import Options, train
 from pi0_model.transforms import Transforms
 
-STEPS, BATCH, HORIZON = 24_000, 64, 50
-_PATCH, _VISION_HEADS = 8, 2
+STEPS, BATCH, HORIZON = 20_000, 96, 50
+_PATCH, _VISION_HEADS = 16, 2
 _NAMES, _RELATIVE = ("x", "y", "opening"), (True, True, False)
 
 
@@ -73,6 +74,22 @@ def make_recipe() -> Recipe:
     )
 
 
+@torch.no_grad()
+def start_from_colour_filters(vision: Siglip) -> None:
+    """A real π0 starts from a pretrained SigLIP. From noise, this one takes hours to see a puck.
+
+    Each filter becomes a random mix of the three colour contrasts, flat and ramped along each axis.
+    """
+    random, width = torch.Generator().manual_seed(0), vision.sizes.width
+    ramp = torch.linspace(-1, 1, _PATCH).expand(_PATCH, -1)
+    shapes = torch.stack([torch.ones_like(ramp), ramp, ramp.T])
+    mix = torch.randn(width, 3, len(shapes), generator=random)
+    contrasts = mix - mix.mean(1, keepdim=True)
+    vision.patches.weight.mul_(0.3).add_(
+        torch.einsum("wcs,syx->wcyx", contrasts, shapes), alpha=0.2
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for the checkpoint")
@@ -83,9 +100,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer, recipe = make_tokenizer(Path(scratch)), make_recipe()
         model = new_model(make_sizes(tokenizer.vocabulary))
+        start_from_colour_filters(model.vision)
         options = Options(
             steps=arguments.steps,
-            learning_rate=4e-3,
+            learning_rate=3e-3,
             optimizer="muon",
             bfloat16=torch.cpu._is_avx512_bf16_supported(),
             compile=True,

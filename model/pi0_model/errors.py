@@ -11,3 +11,8 @@ class ObservationError(ValueError):
 
 class InferenceError(RuntimeError):
     """The model ran, but its result must not move a robot."""
+
+
+class UndecodableError(InferenceError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the model's tokens are not an action chunk: {reason}")

@@ -1,47 +1,53 @@
-"""Robot units to model units and back, in LeRobot's float32 arithmetic."""
+"""Robot units to model units and back, in the arithmetic of the stack that trained the policy."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_model.recipe import STATISTICS_FOR, Normalization, Statistics
+from pi0_model.recipe import STATISTICS_FOR, Normalization, Statistics, Style
 
 Floats = NDArray[np.float32]
 
 
 class Normalizer:
-    def __init__(self, mode: Normalization, statistics: Statistics, eps: float) -> None:
+    def __init__(
+        self, mode: Normalization, statistics: Statistics, eps: float, style: Style
+    ) -> None:
         self._mode = mode
-        self._eps = np.float32(eps)
         if mode == "identity":
             return
-        first, second = (np.array(getattr(statistics, n), np.float32) for n in STATISTICS_FOR[mode])
-        self._origin: Floats = first
-        self._spread: Floats = second
-        self._flat = second == (0 if mode == "mean_std" else first)
-        if mode != "mean_std":
-            self._spread = np.where(second == first, self._eps, second - first)
+        dtype: Any = np.float64 if style == "openpi" else np.float32
+        first, second = (np.array(getattr(statistics, n), dtype) for n in STATISTICS_FOR[mode])
+        spread = second if mode == "mean_std" else second - first
+        self._origin: NDArray[Any] = first
+        self._flat, widened = spread == 0, spread + dtype(eps)
+        if style == "openpi":
+            self._divisor = self._factor = widened
+        elif mode == "mean_std":
+            self._divisor, self._factor = widened, spread
+        else:
+            self._divisor = self._factor = np.where(self._flat, widened, spread)
 
-    def to_model(self, x: Floats) -> Floats:
+    def to_model(self, x: NDArray[Any]) -> NDArray[Any]:
         if self._mode == "identity":
             return x
-        if self._mode == "mean_std":
-            return (x - self._origin) / (self._spread + self._eps)
-        scaled: Floats = 2 * (x - self._origin) / self._spread - 1  # type: ignore[assignment]
-        return scaled
+        scaled: NDArray[Any] = (x - self._origin) / self._divisor
+        return scaled if self._mode == "mean_std" else 2 * scaled - 1
 
-    def to_robot(self, y: Floats) -> Floats:
+    def to_robot(self, y: NDArray[Any]) -> NDArray[Any]:
         if self._mode == "identity":
             return y
-        if self._mode == "mean_std":
-            return y * self._spread + self._origin
-        return (y + 1) * self._spread / 2 + self._origin
+        scaled = y if self._mode == "mean_std" else (y + 1) / 2
+        x: NDArray[Any] = scaled * self._factor + self._origin
+        return x
 
-    def undo_to_robot(self, x: Floats) -> Floats:
-        """Exactly, which `to_model` does not. A flat dimension gets its training value."""
+    def undo_to_robot(self, x: NDArray[Any]) -> NDArray[Any]:
+        """Exactly, which `to_model` may not. A flat dimension gets its training value."""
         if self._mode == "identity":
             return x
-        scaled = np.divide(x - self._origin, self._spread, out=np.zeros_like(x), where=~self._flat)
-        inverse: Floats = scaled if self._mode == "mean_std" else 2 * scaled - 1
+        scaled = np.divide(x - self._origin, self._factor, out=np.zeros_like(x), where=~self._flat)
+        inverse: NDArray[Any] = scaled if self._mode == "mean_std" else 2 * scaled - 1
         return inverse
 
 

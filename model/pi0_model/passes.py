@@ -3,27 +3,31 @@
 They meet in one key/value cache, whose slots are
 
     [ actions | state (π0 only) | cameras, text | padding ]
+    [ the newest token | cameras, text, earlier tokens | padding ]    for π0-FAST
 
 Each kind of token sees its own kind and all to its right. So a pass writes at the start of its
 view of the cache, and a mask is just a range of slots. No pass reads a value on the host.
 """
 
+from functools import cached_property
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from pi0_model.network.gemma import Block, RunBlock, Span, rope_frequencies, rope_table
-from pi0_model.network.model import Pi0, TimeCondition, embed_time
-from pi0_model.network.ops import PLAIN, Ops, rms_norm
+from pi0_model.network.model import PaliGemma, Pi0, TimeCondition, embed_time
+from pi0_model.network.ops import PLAIN, Modulation, Ops, rms_norm
 from pi0_model.network.siglip import RunVisionBlock, VisionBlock
 from pi0_model.recipe import Recipe
+from pi0_model.transforms import ModelInput
 
 
-class Passes:
-    def __init__(self, model: Pi0, recipe: Recipe) -> None:
-        self.model, self.recipe = model, recipe
+class PrefixPasses:
+    def __init__(self, model: PaliGemma, recipe: Recipe, suffix_slots: int, room: int = 0) -> None:
+        """`room` is the slots that the cache needs after the prefix."""
+        self.model, self.recipe, self.suffix_slots, self.room = model, recipe, suffix_slots, room
         self.device, self.dtype = model.embedding.device, model.embedding.dtype
-        self.horizon = recipe.action_horizon
-        self.suffix_slots = self.horizon + (model.state_in is not None)
         frequency_dtype = torch.bfloat16 if recipe.rope_frequencies == "bfloat16" else torch.float32
         frequencies = rope_frequencies(model.sizes.language.head_dim, frequency_dtype)
         self._frequencies = frequencies.to(self.device)
@@ -58,6 +62,44 @@ class Passes:
         positions = torch.arange(tokens.shape[1], device=self.device).expand(len(tokens), -1)
         return Span(rope_table(positions, self._frequencies), None, lengths)
 
+    @cached_property
+    def language_norms(self) -> list[Modulation]:
+        return [Modulation(norm.scale.detach()) for norm in self.model.language.modulations()]
+
+    def fill_prefix(
+        self, tokens: Tensor, lengths: Tensor, cache: Tensor, ops: Ops = PLAIN
+    ) -> Tensor:
+        """Cache the keys and values of embedded `tokens`, and return their residual stream."""
+        length, span = tokens.shape[1], self.prefix_span(tokens, lengths)
+        prefix = cache[..., self.suffix_slots :, :]
+        # Masked slots still meet a weight of zero, which an earlier request's NaN would survive.
+        prefix[..., length:, :].zero_()
+        stream: Tensor = self.model.language(
+            tokens.flatten(0, 1), self.language_norms, prefix[..., :length, :], span, ops
+        )
+        return stream.view_as(tokens)
+
+    def plain_prefix(self, item: ModelInput) -> tuple[Tensor, Tensor, Tensor]:
+        """Eager and unpadded, for one observation: its residual stream, length and cache."""
+        pixels = np.empty((len(item.images), *item.images[0].canvas_shape), np.float32)
+        for image, canvas in zip(item.images, pixels, strict=True):
+            image.paint(canvas)
+        images, text = (torch.tensor(array, device=self.device) for array in (pixels, item.tokens))
+        tokens = torch.cat([self.encode_images(images).float(), self.model.embed_text(text)])
+        lengths = torch.tensor([len(tokens)], device=self.device)
+        cache = self.new_cache(1, self.suffix_slots + len(tokens) + self.room)
+        return self.fill_prefix(tokens[None], lengths, cache), lengths, cache
+
+
+class Passes(PrefixPasses):
+    """Of π0 and π0.5."""
+
+    model: Pi0
+
+    def __init__(self, model: Pi0, recipe: Recipe) -> None:
+        self.horizon = recipe.action_horizon
+        super().__init__(model, recipe, self.horizon + (model.state_in is not None))
+
     def suffix_spans(self, lengths: Tensor) -> tuple[Span, Span]:
         """With π0's state token, and without it."""
         horizon, end = self.horizon, lengths + self.suffix_slots
@@ -71,7 +113,7 @@ class Passes:
         return Span(rope_table(positions, self._frequencies), first, end), actions
 
     def condition_at(self, time: Tensor) -> TimeCondition:
-        width, recipe = self.model.sizes.expert.width, self.recipe
+        width, recipe = self.model.action_in.out_features, self.recipe
         embedding = embed_time(time, width, recipe.min_period, recipe.max_period)
         return self.model.condition_on(embedding.to(self.device))
 

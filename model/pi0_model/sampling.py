@@ -31,21 +31,10 @@ class Sampler(Passes):
     @torch.no_grad()
     def __init__(self, model: Pi0, recipe: Recipe) -> None:
         super().__init__(model, recipe)
-        self._language_norms = model.language.modulations()
         self._rtc_mode, self._most_guidance = recipe.rtc_mode, recipe.rtc_max_guidance_weight
         times = [1 - i / recipe.num_steps for i in range(recipe.num_steps)]
         self._steps = [(time, self.condition_at(torch.tensor(time))) for time in times]
         self._clean = self.condition_at(torch.tensor(0.0))
-
-    def fill_prefix(self, tokens: Tensor, lengths: Tensor, cache: Tensor, ops: Ops = PLAIN) -> None:
-        """Cache the keys and values of embedded `tokens` [batch, length, width]."""
-        length, span = tokens.shape[1], self.prefix_span(tokens, lengths)
-        prefix = cache[..., self.suffix_slots :, :]
-        # Masked slots still meet a weight of zero, which an earlier request's NaN would survive.
-        prefix[..., length:, :].zero_()
-        self.model.language(
-            tokens.flatten(0, 1), self._language_norms, prefix[..., :length, :], span, ops
-        )
 
     def denoise(
         self, flow: Flow, lengths: Tensor, cache: Tensor, ops: Ops = PLAIN, steps: int | None = None
@@ -83,16 +72,13 @@ class Sampler(Passes):
     @torch.no_grad()
     def sample(self, item: ModelInput) -> Floats:
         """The plain path, which the engine must agree with: eager, unpadded, one observation."""
-        pixels = np.empty((len(item.images), *item.images[0].canvas_shape), np.float32)
-        for image, canvas in zip(item.images, pixels, strict=True):
-            image.paint(canvas)
-        images, text = (torch.tensor(array, device=self.device) for array in (pixels, item.tokens))
-        tokens = torch.cat([self.encode_images(images).float(), self.model.embed_text(text)])
-        lengths = torch.tensor([len(tokens)], device=self.device)
-        cache = self.new_cache(1, self.suffix_slots + len(tokens))
-        self.fill_prefix(tokens[None], lengths, cache)
+        _, lengths, cache = self.plain_prefix(item)
         guide = item.guide or (np.zeros_like(item.noise), np.zeros_like(item.noise[:, 0]))
         flow = Flow(
             *(torch.tensor(a[None], device=self.device) for a in (item.noise, item.state, *guide))
         )
         return self.denoise(flow, lengths, cache)[0].cpu().numpy()
+
+    def witness(self, item: ModelInput) -> Floats:
+        """What two paths must agree on."""
+        return self.sample(item)

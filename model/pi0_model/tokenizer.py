@@ -18,6 +18,7 @@ class Tokenizer:
     vocabulary: int  # without added tokens, such as PaliGemma's <image>
     # BOS first, no EOS. Text that looks like a control token stays text.
     encode: Callable[[str], list[int]]
+    eos: int | None
 
 
 def file_in(folder: Path) -> Path | None:
@@ -40,7 +41,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
 def _from_sentencepiece(file: Path) -> Tokenizer:
     processor = sentencepiece.SentencePieceProcessor(model_file=str(file), add_bos=True)
     processor.encode("")  # fails if there is no BOS
-    return Tokenizer(file, processor.vocab_size(), processor.encode)
+    return Tokenizer(file, processor.vocab_size(), processor.encode, processor.eos_id())
 
 
 def _from_json(file: Path) -> Tokenizer:
@@ -56,4 +57,5 @@ def _from_json(file: Path) -> Tokenizer:
         file,
         backend.get_vocab_size(with_added_tokens=False),
         lambda text: [bos, *backend.encode(text, add_special_tokens=False).ids],
+        backend.token_to_id("<eos>"),
     )

@@ -5,24 +5,24 @@ This is the request path, so it is numpy: small torch operations stall in the in
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pi0_model import aloha
+from pi0_model.action_tokens import ActionTokenizer, Detokenizer
 from pi0_model.cameras import CameraSlots
 from pi0_model.errors import InferenceError, ObservationError
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.normalization import Floats, Normalizer, constant_dimensions
+from pi0_model.prompts import Prompts
 from pi0_model.recipe import Recipe
 from pi0_model.rtc import Guide, make_guide, step_weights
 from pi0_model.tokenizer import Tokenizer
 
-MAX_PROMPT_BYTES = 16_384
 # Far larger values overflow inside the network's norms, which then give a quiet zero.
 _STATE_LIMIT, _NOISE_LIMIT = 1e12, 1e3
-_BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,10 @@ class ModelInput:
     tokens: NDArray[np.int64]
     state: Floats  # [state width], normalised and padded
     noise: Floats  # [horizon, action width]
-    robot_state: Floats  # as it was sent: the anchor of relative actions
+    anchor: NDArray[Any]  # the state that relative actions start from
     guide: Guide | None = None
+    stop_token: int = 0  # for π0-FAST
+    forced_tokens: tuple[int, ...] = ()  # its first choices, when two paths are compared
 
     def counts(self, tokens_per_image: int) -> tuple[int, int]:
         """The prefix's image tokens, and all of its tokens."""
@@ -61,17 +63,28 @@ class ModelInput:
 
 
 class Transforms:
-    def __init__(self, recipe: Recipe, sizes: ModelSizes, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        sizes: ModelSizes,
+        tokenizer: Tokenizer,
+        action_tokenizer: ActionTokenizer | None = None,
+    ) -> None:
         self.recipe = recipe
         self.cameras = CameraSlots(recipe.cameras)
         self.noise_shape = (recipe.action_horizon, sizes.action_width)
         self.sizes = sizes
-        self._encode = lru_cache(256)(tokenizer.encode)  # a robot repeats its prompt
+        self._prompts = Prompts(recipe, tokenizer)
+        self._detokenizer = action_tokenizer and Detokenizer(recipe, tokenizer, action_tokenizer)
+        self._conversion = aloha.CONVERSIONS.get(recipe.robot_conversion)
+        side = recipe.image_size
+        self._black = Image(np.zeros((side, side, 3), np.uint8), side, recipe.image_border)
         self._random = np.random.default_rng()
         state_mode = "identity" if recipe.raw_units else recipe.state_normalization
         action_mode = "identity" if recipe.raw_units else recipe.action_normalization
-        self._state = Normalizer(state_mode, recipe.state_statistics, recipe.normalization_eps)
-        self._actions = Normalizer(action_mode, recipe.action_statistics, recipe.normalization_eps)
+        arithmetic = recipe.normalization_eps, recipe.normalization_style
+        self._state = Normalizer(state_mode, recipe.state_statistics, *arithmetic)
+        self._actions = Normalizer(action_mode, recipe.action_statistics, *arithmetic)
         pin = recipe.pin_constant_state and state_mode != "identity"
         self._pinned = constant_dimensions(recipe.state_statistics) if pin else {}
         self._relative = np.flatnonzero(recipe.relative_actions)
@@ -92,30 +105,43 @@ class Transforms:
         of those steps it expects to execute before the answer comes.
         """
         recipe = self.recipe
-        normalized = self._normalize_state(state)
+        self._check_state(state)
+        anchor = self._conversion.state_to_model(state) if self._conversion else state
+        normalized = self._normalize_state(anchor)
+        images = [Image(frame, recipe.image_size, recipe.image_border) for frame in frames]
+        for slot in recipe.black_slots:
+            images.insert(slot, self._black)
         state_token = np.zeros(self.sizes.state_width, np.float32)
         if recipe.policy == "pi0":
             state_token[: recipe.state_dim] = normalized
         return ModelInput(
-            images=tuple(Image(frame, recipe.image_size, recipe.image_border) for frame in frames),
-            tokens=self._tokenize(prompt, normalized),
+            images=tuple(images),
+            tokens=self._prompts.tokenize(prompt, normalized),
             state=state_token,
             noise=self._noise(noise, seed),
-            robot_state=state,
-            guide=None if leftover is None else self._guide(leftover, delay, state),
+            anchor=anchor,
+            guide=None if leftover is None else self._guide(leftover, delay, anchor),
+            stop_token=(self._detokenizer and self._detokenizer.stop_token) or 0,
         )
+
+    def decode(self, output: NDArray[Any]) -> tuple[Floats, bool]:
+        """An engine's output to normalised actions, and whether some of them were made up."""
+        return self._detokenizer.decode(output) if self._detokenizer else (output, False)
 
     def finish(self, item: ModelInput, model_actions: Floats) -> Floats:
         """Normalised, padded actions to [horizon, action_dim] in robot units."""
         with np.errstate(all="ignore"):
             actions = self._actions.to_robot(model_actions[:, : self.recipe.action_dim].copy())
             if self._relative.size:
-                actions[:, self._relative] += item.robot_state[self._relative]
+                actions[:, self._relative] += item.anchor[self._relative]
+            if self._conversion:
+                actions = self._conversion.actions_to_robot(actions)
+            actions = actions.astype(np.float32, copy=False)
         if not np.isfinite(actions).all():
             raise InferenceError("the model's actions are not finite; check the state's units")
         return actions
 
-    def training_target(self, actions: Floats, state: Floats) -> Floats:
+    def training_target(self, actions: Floats, anchor: NDArray[Any]) -> Floats:
         """The inverse of `finish`: [horizon, action_dim] in robot units, normalised and padded."""
         expected = (self.recipe.action_horizon, self.recipe.action_dim)
         if actions.shape != expected or not np.isfinite(actions).all():
@@ -123,15 +149,15 @@ class Transforms:
                 f"the actions must be finite and {expected}, not {actions.shape}"
             )
         target = np.zeros(self.noise_shape, np.float32)
-        target[:, : expected[1]] = self._actions.to_model(self._from_anchor(actions, state))
+        target[:, : expected[1]] = self._actions.to_model(self._from_anchor(actions, anchor))
         return target
 
-    def _from_anchor(self, actions: Floats, state: Floats) -> Floats:
-        moves = actions.copy()
-        moves[:, self._relative] -= state[self._relative]
+    def _from_anchor(self, actions: Floats, anchor: NDArray[Any]) -> Floats:
+        moves = self._conversion.actions_to_model(actions) if self._conversion else actions.copy()
+        moves[:, self._relative] -= anchor[self._relative]
         return moves
 
-    def _guide(self, leftover: Floats, delay: int, state: Floats) -> Guide | None:
+    def _guide(self, leftover: Floats, delay: int, anchor: NDArray[Any]) -> Guide | None:
         recipe = self.recipe
         if len(leftover) > recipe.action_horizon or leftover.shape[1] != recipe.action_dim:
             raise ObservationError(
@@ -142,7 +168,7 @@ class Transforms:
             raise ObservationError(f"the leftover is not finite, or past {_STATE_LIMIT:g}")
         if recipe.rtc_mode == "off":
             return None
-        target = self._actions.undo_to_robot(self._from_anchor(leftover, state))
+        target = self._actions.undo_to_robot(self._from_anchor(leftover, anchor))
         target = target.clip(-_NOISE_LIMIT, _NOISE_LIMIT)
         if recipe.rtc_mode == "trained":
             weights = np.ones(min(delay, len(target), recipe.rtc_training_max_delay), np.float32)
@@ -151,47 +177,31 @@ class Transforms:
             weights = step_weights(recipe.rtc_schedule, delay, end)
         return make_guide(target, weights, *self.noise_shape)
 
-    def _normalize_state(self, state: Floats) -> Floats:
+    def _check_state(self, state: Floats) -> None:
         if state.shape != (self.recipe.state_dim,):
             raise ObservationError(
                 f"the state has {state.size} values, expected {self.recipe.state_dim}"
             )
-        values = state.tolist()  # at this size, Python's loops are quicker than numpy's
-        for i, value in enumerate(values):
+        for i, value in enumerate(state.tolist()):  # at this size, quicker than numpy
             if not abs(value) < _STATE_LIMIT:
                 raise ObservationError(
                     f"the state is not finite at index {i}, or past {_STATE_LIMIT:g}: {value}"
                 )
+
+    def _normalize_state(self, state: NDArray[Any]) -> NDArray[Any]:
+        values = state.astype(
+            np.float64 if self.recipe.normalization_style == "openpi" else np.float32
+        )
         for i, value in self._pinned.items():
             values[i] = value
-        return self._state.to_model(np.array(values, np.float32))
-
-    def _tokenize(self, prompt: str, state: Floats) -> NDArray[np.int64]:
-        recipe = self.recipe
-        if (size := len(prompt.encode())) > MAX_PROMPT_BYTES:
-            raise ObservationError(f"the prompt has {size} bytes; the limit is {MAX_PROMPT_BYTES}")
-        if recipe.policy == "pi0":
-            text = prompt if prompt.endswith("\n") else prompt + "\n"
-        else:
-            padding = max(recipe.prompt_state_width - len(state), 0)
-            bins = np.digitize(np.append(state, np.zeros(padding)), _BIN_EDGES) - 1
-            task = prompt.strip().replace("_", " ").replace("\n", " ")
-            text = f"Task: {task}, State: {' '.join(map(str, bins.tolist()))};\nAction: "
-        tokens = self._encode(text)
-        if len(tokens) > recipe.max_prompt_tokens and not recipe.truncate_prompt:
-            counted = "the prompt takes" if recipe.policy == "pi0" else "prompt and state take"
-            raise ObservationError(
-                f"{counted} {len(tokens)} tokens; the limit is {recipe.max_prompt_tokens}. Shorten "
-                'the prompt, or serve with the recipe {"truncate_prompt": true} to cut off the end'
-            )
-        if max(tokens) >= self.sizes.vocabulary:
-            raise ObservationError("the prompt holds an added token that the model never had")
-        return np.array(tokens[: recipe.max_prompt_tokens], np.int64)
+        return self._state.to_model(values)
 
     def _noise(self, noise: Floats | None, seed: int | None) -> Floats:
         if noise is None:
             random = self._random if seed is None else np.random.default_rng(seed)
             return random.standard_normal(self.noise_shape, np.float32)
+        if self.recipe.policy == "pi0_fast":
+            raise ObservationError("pi0_fast decodes greedily, and takes no noise")
         if noise.shape != self.noise_shape:
             raise ObservationError(
                 f"the noise has shape {noise.shape}, expected {self.noise_shape}"

@@ -26,7 +26,7 @@ class _RtcModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     RTC_MODE_UNSPECIFIED: _RtcMode.ValueType  # 0
     RTC_MODE_OFF: _RtcMode.ValueType  # 1
-    """It is ignored."""
+    """It is ignored. Always so for pi0_fast, to which real-time chunking does not apply."""
     RTC_MODE_GUIDED: _RtcMode.ValueType  # 2
     """Each denoising step is steered toward it."""
     RTC_MODE_EXACT: _RtcMode.ValueType  # 3
@@ -39,7 +39,7 @@ class RtcMode(_RtcMode, metaclass=_RtcModeEnumTypeWrapper):
 
 RTC_MODE_UNSPECIFIED: RtcMode.ValueType  # 0
 RTC_MODE_OFF: RtcMode.ValueType  # 1
-"""It is ignored."""
+"""It is ignored. Always so for pi0_fast, to which real-time chunking does not apply."""
 RTC_MODE_GUIDED: RtcMode.ValueType  # 2
 """Each denoising step is steered toward it."""
 RTC_MODE_EXACT: RtcMode.ValueType  # 3
@@ -86,6 +86,8 @@ class _ResizeRuleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     RESIZE_RULE_UNSPECIFIED: _ResizeRule.ValueType  # 0
     RESIZE_RULE_BILINEAR: _ResizeRule.ValueType  # 1
     """Bilinear between pixel centres, with no antialiasing, like OpenCV's INTER_LINEAR."""
+    RESIZE_RULE_PILLOW_BILINEAR: _ResizeRule.ValueType  # 2
+    """Pillow's BILINEAR on 8-bit pixels, which antialiases and rounds."""
 
 class ResizeRule(_ResizeRule, metaclass=_ResizeRuleEnumTypeWrapper):
     """How a frame is scaled. With ratio = max(height / image_size, width / image_size) in double
@@ -95,6 +97,8 @@ class ResizeRule(_ResizeRule, metaclass=_ResizeRuleEnumTypeWrapper):
 RESIZE_RULE_UNSPECIFIED: ResizeRule.ValueType  # 0
 RESIZE_RULE_BILINEAR: ResizeRule.ValueType  # 1
 """Bilinear between pixel centres, with no antialiasing, like OpenCV's INTER_LINEAR."""
+RESIZE_RULE_PILLOW_BILINEAR: ResizeRule.ValueType  # 2
+"""Pillow's BILINEAR on 8-bit pixels, which antialiases and rounds."""
 global___ResizeRule = ResizeRule
 
 class _Notice:
@@ -128,7 +132,7 @@ class _ErrorCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     ERROR_CODE_INVALID_OBSERVATION: _ErrorCode.ValueType  # 1
     """The same request would be refused again."""
     ERROR_CODE_INFERENCE_FAILED: _ErrorCode.ValueType  # 2
-    """The server failed, or the model gave actions that are not finite."""
+    """The server failed, or the model gave actions that are not finite, or tokens that are no chunk."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper): ...
 
@@ -136,7 +140,7 @@ ERROR_CODE_UNSPECIFIED: ErrorCode.ValueType  # 0
 ERROR_CODE_INVALID_OBSERVATION: ErrorCode.ValueType  # 1
 """The same request would be refused again."""
 ERROR_CODE_INFERENCE_FAILED: ErrorCode.ValueType  # 2
-"""The server failed, or the model gave actions that are not finite."""
+"""The server failed, or the model gave actions that are not finite, or tokens that are no chunk."""
 global___ErrorCode = ErrorCode
 
 @typing_extensions.final
@@ -172,7 +176,7 @@ class DescribeResponse(google.protobuf.message.Message):
     RTC_MODE_FIELD_NUMBER: builtins.int
     ROBOTS_FIELD_NUMBER: builtins.int
     policy: builtins.str
-    """"pi0" or "pi05"."""
+    """"pi0", "pi05" or "pi0_fast"."""
     fingerprint: builtins.str
     """Identifies the weights and the recipe. Equal on all replicas of one checkpoint."""
     @property
@@ -196,7 +200,7 @@ class DescribeResponse(google.protobuf.message.Message):
     control_hz: builtins.float
     """The control rate in training; 0 if it is not known."""
     noise_dim: builtins.int
-    """The number of columns of InferRequest.noise."""
+    """The number of columns of InferRequest.noise; 0 for pi0_fast, which takes none."""
     raw_units: builtins.bool
     """States and actions are in the model's normalised units, not a robot's."""
     @property
@@ -272,7 +276,7 @@ class Limits(google.protobuf.message.Message):
     max_prompt_bytes: builtins.int
     """In UTF-8."""
     max_prompt_tokens: builtins.int
-    """Counting what the server adds: for pi05, the state."""
+    """Counting what the server adds: for pi05 and pi0_fast, the state."""
     max_streams: builtins.int
     def __init__(
         self,
@@ -311,7 +315,7 @@ class InferRequest(google.protobuf.message.Message):
     def state(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """state_dim finite values, in robot units."""
     prompt: builtins.str
-    """The task, as it was worded in training."""
+    """The task, as it was worded in training. If empty, the checkpoint's default, where it has one."""
     @property
     def noise(self) -> global___Matrix:
         """horizon rows of noise_dim standard normal values."""
@@ -547,6 +551,7 @@ class Chunk(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
     ROBOTS_FIELD_NUMBER: builtins.int
+    ZERO_FILLED_FIELD_NUMBER: builtins.int
     @property
     def actions(self) -> global___Matrix:
         """horizon rows of action_dim finite values, in robot units. Row 0 is for the observed moment."""
@@ -559,6 +564,8 @@ class Chunk(google.protobuf.message.Message):
     def timings(self) -> global___Timings: ...
     robots: builtins.int
     """As in DescribeResponse, for robots that balance themselves over replicas."""
+    zero_filled: builtins.bool
+    """pi0_fast's tokens ended early, and the recipe allows taking the rest as zeros."""
     def __init__(
         self,
         *,
@@ -567,9 +574,10 @@ class Chunk(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         timings: global___Timings | None = ...,
         robots: builtins.int = ...,
+        zero_filled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["actions", b"actions", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "robots", b"robots", "timings", b"timings"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "robots", b"robots", "timings", b"timings", "zero_filled", b"zero_filled"]) -> None: ...
 
 global___Chunk = Chunk
 
@@ -593,6 +601,7 @@ class Timings(google.protobuf.message.Message):
     vision_ms: builtins.float
     prefix_ms: builtins.float
     denoise_ms: builtins.float
+    """For pi0_fast, decoding tokens."""
     total_ms: builtins.float
     """From arrival to response."""
     batch_size: builtins.int

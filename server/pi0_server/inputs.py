@@ -12,17 +12,18 @@ from PIL import Image
 from pi0_client.frames import resize
 from pi0_model.errors import ObservationError
 from pi0_model.normalization import Floats
+from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput, Transforms
 from pi0_proto import policy_pb2 as pb
 from pi0_server.policy import MAX_FRAME_PIXELS
 
-_MAX_FRAMES = 64
+MAX_FRAMES = 64
 _MAX_VALUES = 2**17  # above any state or chunk that a recipe allows
 
 
 def is_quick(request: pb.InferRequest, side: int) -> bool:
     """Whether reading it takes less time than handing it to another thread would."""
-    return len(request.frames) <= _MAX_FRAMES and all(
+    return len(request.frames) <= MAX_FRAMES and all(
         frame.HasField("raw") and (frame.resized or max(frame.raw.height, frame.raw.width) == side)
         for frame in request.frames
     )
@@ -32,8 +33,8 @@ def read_request(
     request: pb.InferRequest, transforms: Transforms, earlier_cameras: Collection[str]
 ) -> tuple[ModelInput, Collection[str]]:
     """Return the input, and the keys of the cameras in it."""
-    if len(request.frames) > _MAX_FRAMES:
-        raise ObservationError(f"{len(request.frames)} frames; the limit is {_MAX_FRAMES}")
+    if len(request.frames) > MAX_FRAMES:
+        raise ObservationError(f"{len(request.frames)} frames; the limit is {MAX_FRAMES}")
     cameras = transforms.cameras.match(frame.camera for frame in request.frames)
     if gone := [key for key in earlier_cameras if key not in cameras]:
         raise ObservationError(
@@ -45,7 +46,7 @@ def read_request(
     leftover = request.leftover.actions
     frames = {frame.camera: frame for frame in request.frames}
     item = transforms.prepare(
-        [_read_frame(frames[name], transforms.recipe.image_size) for name in cameras.values()],
+        [_read_frame(frames[name], transforms.recipe) for name in cameras.values()],
         _read_floats(request.state, "the state"),
         request.prompt,
         noise=_read_matrix(request.noise, "the noise") if request.HasField("noise") else None,
@@ -72,13 +73,13 @@ def _read_matrix(matrix: pb.Matrix, what: str) -> Floats:
     return _read_floats(matrix.values, what).reshape(matrix.rows, matrix.columns)
 
 
-def _read_frame(frame: pb.Frame, side: int) -> NDArray[Any]:
-    what = f"the frame of camera {frame.camera!r}"
+def _read_frame(frame: pb.Frame, recipe: Recipe) -> NDArray[Any]:
+    what, side = f"the frame of camera {frame.camera!r}", recipe.image_size
     if frame.WhichOneof("image") is None:
         raise ObservationError(f"{what} has no image")
     pixels = _read_raw(frame.raw, what) if frame.HasField("raw") else _decode(frame.encoded, what)
     if not frame.resized:
-        return resize(pixels, side)
+        return resize(pixels, side, recipe.image_resize)
     if max(pixels.shape[:2]) not in (side - 1, side):
         raise ObservationError(
             f"{what} is marked as resized, but is {pixels.shape[0]}x{pixels.shape[1]}; its long "
@@ -88,7 +89,7 @@ def _read_frame(frame: pb.Frame, side: int) -> NDArray[Any]:
 
 
 def _read_raw(raw: pb.RawImage, what: str) -> NDArray[np.uint8]:
-    _check_size(raw.height, raw.width, what)
+    check_frame_size(raw.height, raw.width, what)
     pixels = np.frombuffer(raw.rgb, np.uint8)
     if pixels.size != raw.height * raw.width * 3:
         raise ObservationError(
@@ -100,7 +101,7 @@ def _read_raw(raw: pb.RawImage, what: str) -> NDArray[np.uint8]:
 def _decode(data: bytes, what: str) -> NDArray[np.uint8]:
     try:
         with Image.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
-            _check_size(image.height, image.width, what)  # from the header, before decoding
+            check_frame_size(image.height, image.width, what)  # from the header, before decoding
             if image.mode.startswith(("I", "F")):
                 raise ObservationError(f"{what} is 16-bit grey, such as depth; expected 8-bit RGB")
             return np.asarray(image.convert("RGB"))
@@ -112,7 +113,7 @@ def _decode(data: bytes, what: str) -> NDArray[np.uint8]:
         raise ObservationError(f"{what} is not a whole JPEG or PNG file") from error
 
 
-def _check_size(height: int, width: int, what: str) -> None:
+def check_frame_size(height: int, width: int, what: str) -> None:
     if not 0 < height * width <= MAX_FRAME_PIXELS:
         raise ObservationError(
             f"{what} is {height}x{width}; the limit is 1 to {MAX_FRAME_PIXELS} pixels"

@@ -2,14 +2,15 @@
 
 import logging
 import time
+from dataclasses import fields
 
 import torch
 
 from pi0_model.checkpoint.draft import recipe_table
 from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
+from pi0_model.checkpoint.stored import Extras
 from pi0_model.engine.device import choose_device, choose_dtype
 from pi0_model.engine.startup import start_engine
-from pi0_model.transforms import Transforms
 from pi0_server.policy import Policy
 from pi0_server.settings import Settings
 
@@ -28,7 +29,7 @@ def load_policy(settings: Settings) -> Policy:
     if recipe.raw_units:
         log.warning("raw_units is set: states and actions are not in any robot's units")
     engine = start_engine(model, recipe, compile=settings.compile, max_batch=settings.max_batch)
-    return Policy(Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer), engine, fingerprint)
+    return Policy(checkpoint.transforms(), engine, fingerprint)
 
 
 def check_checkpoint(settings: Settings) -> str:
@@ -36,10 +37,10 @@ def check_checkpoint(settings: Settings) -> str:
     # Reads and checks every tensor, but keeps none.
     model, fingerprint = checkpoint.load_model(torch.device("meta"), torch.float32)
     return (
-        f"{'checkpoint':<22}{checkpoint.folder}\n"
-        f"{'fingerprint':<22}{fingerprint}\n"
-        f"{'parameters in use':<22}{sum(p.numel() for p in model.parameters()):,}\n"
-        f"{'tokenizer':<22}{checkpoint.tokenizer.path}\n\n"
+        f"{'checkpoint':<25}{checkpoint.folder}\n"
+        f"{'fingerprint':<25}{fingerprint}\n"
+        f"{'parameters in use':<25}{sum(p.numel() for p in model.parameters()):,}\n"
+        f"{'tokenizer':<25}{checkpoint.tokenizer.path}\n\n"
         f"{recipe_table(checkpoint.recipe, checkpoint.origins)}"
     )
 
@@ -47,8 +48,8 @@ def check_checkpoint(settings: Settings) -> str:
 def _open(settings: Settings) -> Checkpoint:
     return open_checkpoint(
         settings.checkpoint,
-        tokenizer=settings.tokenizer,
         recipe_file=settings.recipe,
         num_steps=settings.num_steps,
         rtc_mode=settings.rtc,
+        **{field.name: getattr(settings, field.name) for field in fields(Extras)},
     )

@@ -35,6 +35,12 @@ class Metrics:
         self.deadlines_missed = Counter(
             "pi0_deadlines_missed", "Chunks that left after their deadline.", registry=registry
         )
+        self.undecodable = Counter(
+            "pi0_undecodable_chunks", "π0-FAST generations that were no chunk.", registry=registry
+        )
+        self._zero_filled = Counter(
+            "pi0_zero_filled_chunks", "π0-FAST chunks that were filled out.", registry=registry
+        )
         requests = Counter("pi0_requests", "Answered requests.", ["outcome"], registry=registry)
         self._requests = {outcome: requests.labels(outcome) for outcome in _OUTCOMES}
         stages = Histogram(
@@ -56,4 +62,6 @@ class Metrics:
         if outcome == "chunk":
             for name, histogram in self._stages.items():
                 histogram.observe(getattr(response.chunk.timings, name) / 1e3)
+            if response.chunk.zero_filled:
+                self._zero_filled.inc()
             self._batch_size.observe(response.chunk.timings.batch_size)

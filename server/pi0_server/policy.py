@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pi0_model.engine.interface import Runner
-from pi0_model.transforms import MAX_PROMPT_BYTES, Transforms
+from pi0_model.prompts import MAX_PROMPT_BYTES
+from pi0_model.transforms import Transforms
 from pi0_proto import policy_pb2 as pb
 
 MAX_MESSAGE_BYTES = 128 * 2**20  # five raw 4K frames
@@ -31,7 +32,7 @@ class Policy:
                 for camera in recipe.cameras
             ],
             image_size=recipe.image_size,
-            resize_rule=pb.RESIZE_RULE_BILINEAR,
+            resize_rule=pb.ResizeRule.Value(f"RESIZE_RULE_{recipe.image_resize.upper()}"),
             state_dim=recipe.state_dim,
             state_names=recipe.state_names,
             action_dim=recipe.action_dim,

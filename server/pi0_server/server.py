@@ -10,12 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import websockets.asyncio.server
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pi0_model.errors import SetupError
 from pi0_server.dispatcher import Dispatcher
 from pi0_server.metrics import Metrics
+from pi0_server.openpi_endpoint import OpenpiEndpoint
 from pi0_server.policy import MAX_MESSAGE_BYTES, Policy
 from pi0_server.probes import ProbeServer
 from pi0_server.service import SERVICE_NAME, PolicyService
@@ -39,18 +41,21 @@ _GRACE_SECONDS = 1.0
 
 
 class Server:
-    """Both ports answer from `listen` on, and say "not ready" until `run` has its policy."""
+    """The ports answer from `listen` on, and say "not ready" until `run` has its policy."""
 
     def __init__(self) -> None:
         self._metrics = Metrics()
         self._service = PolicyService(self._metrics)
+        self._openpi: websockets.asyncio.server.Server | None = None
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(handlers=[self._service.handler()], options=_OPTIONS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, self._grpc)
 
-    async def listen(self, host: str, port: int, metrics_port: int) -> None:
+    async def listen(
+        self, host: str, port: int, metrics_port: int, openpi_port: int | None = None
+    ) -> None:
         host = host.strip("[]")
         prefix = f"[{host}]" if ":" in host else host
         try:
@@ -67,6 +72,15 @@ class Server:
                 f"cannot listen on {prefix}:{metrics_port}: {error.strerror} (see --metrics-port)"
             ) from None
         self.metrics_url = f"http://{prefix}:{self._probes.server_port}"
+        if openpi_port is not None:
+            try:
+                self._openpi = await OpenpiEndpoint(self._service).listen(host, openpi_port)
+            except OSError as error:
+                raise SetupError(
+                    f"cannot listen on {prefix}:{openpi_port}: {error.strerror} (see --openpi-port)"
+                ) from None
+            self.openpi_url = f"ws://{prefix}:{next(iter(self._openpi.sockets)).getsockname()[1]}"
+            log.info("openpi's protocol is at %s", self.openpi_url)
         await self._set_ready(False)
         await self._grpc.start()
         log.info("listening on %s, with metrics and probes at %s", self.address, self.metrics_url)
@@ -93,6 +107,8 @@ class Server:
             raise
         finally:
             await self._set_ready(False)
+            if self._openpi:
+                self._openpi.close()
             await self._grpc.stop(_GRACE_SECONDS)
             self._probes.close()
             engine_thread.shutdown(wait=False)
@@ -115,7 +131,7 @@ class Server:
 async def serve(load: Callable[[], Policy], settings: Settings) -> None:
     """Until SIGINT, or SIGTERM and the drain that follows it."""
     server, terminated = Server(), asyncio.Event()
-    await server.listen(settings.host, settings.port, settings.metrics_port)
+    await server.listen(settings.host, settings.port, settings.metrics_port, settings.openpi_port)
     running = asyncio.create_task(server.run(load))
 
     async def drain_then_stop() -> None:

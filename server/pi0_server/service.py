@@ -1,7 +1,7 @@
 """The gRPC methods of pi0.v1.PolicyService."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -10,7 +10,7 @@ from pi0_proto import policy_pb2 as pb
 from pi0_server.dispatcher import Dispatcher
 from pi0_server.metrics import Metrics
 from pi0_server.policy import MAX_STREAMS, Policy
-from pi0_server.stream import EndStream, Fleet, RobotStream
+from pi0_server.stream import EndStream, Fleet, Parse, RobotStream, parse_protobuf
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 
@@ -23,11 +23,13 @@ class PolicyService:
         self._fleet: Fleet | None = None
         self._streams: set[RobotStream] = set()
         self._draining = False
+        self.opened = asyncio.Event()
         metrics.streams.set_function(lambda: len(self._streams))
 
     def open(self, policy: Policy, dispatcher: Dispatcher) -> None:
         fleet = self._fleet = Fleet(policy, dispatcher, self._metrics)
         self._metrics.robots.set_function(lambda: len(fleet.joined))
+        self.opened.set()
 
     async def drain(self) -> None:
         """Returns when the last stream has ended."""
@@ -49,26 +51,39 @@ class PolicyService:
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
+    async def serve_stream(
+        self,
+        messages: AsyncIterator[bytes],
+        write: Callable[[pb.InferResponse], Awaitable[None]],
+        parse: Parse = parse_protobuf,
+    ) -> None:
+        """One robot's requests, from either endpoint. Raises EndStream."""
+        stream = RobotStream(self.available_fleet(), parse)
+        if len(self._streams) >= MAX_STREAMS:
+            raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
+        self._streams.add(stream)
+        try:
+            await stream.serve(messages, write)
+        finally:
+            self._streams.discard(stream)
+
+    def available_fleet(self) -> Fleet:
+        if self._fleet is None or self._draining:
+            reason = "it is shutting down" if self._draining else "the policy is still loading"
+            raise EndStream(grpc.StatusCode.UNAVAILABLE, reason)
+        return self._fleet
+
     async def _describe(self, _: bytes, context: Context) -> pb.DescribeResponse:
-        fleet = await self._available_fleet(context)
+        try:
+            fleet = self.available_fleet()
+        except EndStream as end:
+            await context.abort(end.code, end.details)
         description = fleet.policy.describe()
         description.robots = len(fleet.joined)
         return description
 
     async def _infer(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        stream = RobotStream(await self._available_fleet(context))
-        if len(self._streams) >= MAX_STREAMS:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
-        self._streams.add(stream)
         try:
-            await stream.serve(messages, context.write)
+            await self.serve_stream(messages, context.write)
         except EndStream as end:
             await context.abort(end.code, end.details)
-        finally:
-            self._streams.discard(stream)
-
-    async def _available_fleet(self, context: Context) -> Fleet:
-        if self._fleet is None or self._draining:
-            reason = "it is shutting down" if self._draining else "the policy is still loading"
-            await context.abort(grpc.StatusCode.UNAVAILABLE, reason)
-        return self._fleet

@@ -10,7 +10,7 @@ from pi0_model.recipe import RtcMode
 
 
 class Settings(BaseSettings):
-    """Serve a π0 or π0.5 checkpoint over gRPC.
+    """Serve a π0, π0.5 or π0-FAST checkpoint over gRPC.
 
     Each flag is also an environment variable, such as PI0_METRICS_PORT. A flag wins.
     """
@@ -26,11 +26,26 @@ class Settings(BaseSettings):
         cli_hide_none_type=True,
     )
 
-    checkpoint: str = Field(min_length=1, description="A LeRobot folder, or a Hub id[@revision].")
+    checkpoint: str = Field(
+        min_length=1, description="A folder, a Hub id[@revision], a gs:// URL, or demo."
+    )
     tokenizer: str | None = Field(
         None,
         description="A .model file, its URL, or a Hugging Face folder. Unset: the checkpoint's "
         "own, or else PaliGemma's is downloaded.",
+    )
+    action_tokenizer: str | None = Field(
+        None, description="π0-FAST's: a folder or a Hub id. Unset: the one that it trained with."
+    )
+    config: str | None = Field(None, description="The openpi config that it was trained with.")
+    norm_stats: Path | None = Field(
+        None, description="openpi's norm_stats.json, or a folder above it. Unset: the checkpoint's."
+    )
+    base_checkpoint: str | None = Field(
+        None, description="What a PEFT adapter was trained on. Unset: the one that it names."
+    )
+    bucket_credentials: str = Field(
+        "anon", description="For gs://: anon, google_default, or a service account's key file."
     )
     recipe: Path | None = Field(None, description="A JSON file that overrides recipe fields.")
     check: bool = Field(False, description="Read the checkpoint, print its recipe and exit.")
@@ -50,9 +65,12 @@ class Settings(BaseSettings):
         None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."
     )
 
-    host: str = Field("127.0.0.1", description="The address that both ports listen on.")
+    host: str = Field("127.0.0.1", description="The address that all ports listen on.")
     port: int = Field(50051, ge=0, le=65535, description="gRPC. 0 takes a free port.")
     metrics_port: int = Field(9464, ge=0, le=65535, description="/metrics, /healthz and /readyz.")
+    openpi_port: int | None = Field(
+        None, ge=0, le=65535, description="openpi's websocket protocol, usually 8000. Unset: off."
+    )
     drain_seconds: float = Field(
         10, ge=0, description="After SIGTERM, how long robots get to move to another replica."
     )

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from pi0_client.errors import InvalidObservation
 from pi0_client.observations import write_matrix
-from pi0_model.errors import InferenceError, ObservationError
+from pi0_model.errors import InferenceError, ObservationError, UndecodableError
 from pi0_model.transforms import ModelInput
 from pi0_proto import policy_pb2 as pb
 from pi0_server.admission import Needs
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 # Past this many unwritten responses the stream is not read, so a slow reader holds up only itself.
 _MAX_UNANSWERED = 8
 _HEARTBEAT_SECONDS = 0.04
+
+Parse = Callable[[bytes], Awaitable[pb.InferRequest]]
 
 
 class EndStream(Exception):
@@ -46,9 +48,13 @@ class Fleet:
     joined: set["RobotStream"] = field(default_factory=set)
 
 
+async def parse_protobuf(message: bytes) -> pb.InferRequest:
+    return pb.InferRequest.FromString(message)
+
+
 class RobotStream:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, parse: Parse) -> None:
+        self._fleet, self._parse = fleet, parse
         self._cameras: Collection[str] = ()
         self._outgoing: asyncio.Queue[pb.InferResponse | EndStream | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(_MAX_UNANSWERED)
@@ -96,7 +102,7 @@ class RobotStream:
         self._unanswered += 1
         self._beat_later()
         try:
-            request.ParseFromString(message)
+            request = await self._parse(message)
             if request.HasField("join"):
                 return self._join(request)
             read = partial(read_request, request, transforms, self._cameras)
@@ -126,7 +132,7 @@ class RobotStream:
         needs = Needs(
             join.requests_per_second,
             join.deadline_ms / 1e3,
-            cameras=min(join.cameras or most_cameras, most_cameras),
+            cameras=min(join.cameras or most_cameras, most_cameras) + len(recipe.black_slots),
             tokens=recipe.max_prompt_tokens // 2,  # until its first request shows
             robot_id=join.robot_id[:64],
         )
@@ -156,8 +162,11 @@ class RobotStream:
             return self._respond(_refusal(response.request_id, outcome))
         fleet, chunk, timings = self._fleet, response.chunk, response.chunk.timings
         try:
-            write_matrix(chunk.actions, fleet.policy.transforms.finish(item, outcome.actions))
+            actions, chunk.zero_filled = fleet.policy.transforms.decode(outcome.actions)
+            write_matrix(chunk.actions, fleet.policy.transforms.finish(item, actions))
         except Exception as error:
+            if isinstance(error, UndecodableError):
+                fleet.metrics.undecodable.inc()
             return self._respond(_refusal(response.request_id, error))
         chunk.fingerprint, chunk.robots = fleet.policy.fingerprint, len(fleet.joined)
         timings.vision_ms, timings.prefix_ms, timings.denoise_ms = outcome.times

@@ -12,7 +12,12 @@ from pi0_model.typed_json import convert, read_object, refuse_unknown
 FORMAT_VERSION = 1
 _FIELDS = get_type_hints(Recipe)
 # Keys of a recipe file that answer a reader's question instead of setting a field.
-_ANSWERS = {"lerobot_version": str | None, "format_version": int}
+_ANSWERS = {
+    "format_version": int,
+    "lerobot_version": str | None,
+    "openpi_config": str | None,
+    "lora_scale": float,
+}
 
 
 class Draft:
@@ -47,6 +52,9 @@ class Draft:
 
     def finish(self) -> Recipe:
         values = self._values | self._overrides
+        needed = (f.name for f in dataclasses.fields(Recipe) if f.default is dataclasses.MISSING)
+        if missing := [name for name in needed if name not in values]:
+            raise SetupError(f"the recipe does not give {', '.join(missing)}")
         return Recipe(**{name: value for name, value in values.items() if name in _FIELDS})
 
 
@@ -60,6 +68,6 @@ def recipe_table(recipe: Recipe, origins: dict[str, str]) -> str:
         recipe, dict_factory=lambda items: {k: v for k, v in items if v is not None}
     )
     return "\n".join(
-        f"{name:<22}{json.dumps(values.get(name), ensure_ascii=False):<12}  ({origins[name]})"
+        f"{name:<25}{json.dumps(values.get(name), ensure_ascii=False):<12}  ({origins[name]})"
         for name in _FIELDS
     )

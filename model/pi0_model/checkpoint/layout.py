@@ -7,21 +7,14 @@ whatever most tensors say, so that a single misshapen tensor is the one that get
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from torch import Tensor
-
+from pi0_model.checkpoint.stored import StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import GemmaSizes, ModelSizes, PolicyKind, VisionSizes
 
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str  # as the checkpoint spells it
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
+EMBEDDING, HEAD = "language.embed_tokens.weight", "language.lm_head.weight"
 
 
 class Entry(NamedTuple):
@@ -30,14 +23,20 @@ class Entry(NamedTuple):
     parameter: str | None  # entries that share one are stacked in order; None is never read
 
 
-def entries(kind: PolicyKind, vision_depth: int, depth: int) -> list[Entry]:
+def entries(kind: PolicyKind, vision_depth: int, depth: int, own_head: bool) -> list[Entry]:
     """Every tensor that the training stacks save."""
-    pi0 = kind == "pi0"
-    return [
+    pi0, fast = kind == "pi0", kind == "pi0_fast"
+    paligemma = [
         # First, since the largest temporary copy should be made while memory is empty.
-        Entry("language.embed_tokens.weight", "vocabulary language", "embedding"),
+        Entry(EMBEDDING, "vocabulary language", "embedding"),
+        *([Entry(HEAD, "vocabulary language", "head")] if own_head else []),
         *_vision(vision_depth),
-        *_gemma("language", depth, adaptive=False, cache_only=True),
+        *_gemma("language", depth, adaptive=False, cache_only=not fast),
+    ]
+    if fast:
+        return paligemma
+    return [
+        *paligemma,
         *_gemma("expert", depth, adaptive=not pi0, cache_only=False),
         *(_affine("state_proj", "expert state", "state_in") if pi0 else ()),
         *_affine("action_in_proj", "expert action", "action_in"),
@@ -49,7 +48,7 @@ def entries(kind: PolicyKind, vision_depth: int, depth: int) -> list[Entry]:
 
 def parts_by_parameter(sizes: ModelSizes) -> dict[str, list[Entry]]:
     parts = defaultdict(list)
-    for entry in entries(sizes.kind, sizes.vision.depth, sizes.language.depth):
+    for entry in entries(sizes.kind, sizes.vision.depth, sizes.language.depth, sizes.own_head):
         if entry.parameter:
             parts[entry.parameter].append(entry)
     return parts
@@ -62,9 +61,10 @@ def infer_sizes(
 
     A `pruned` checkpoint has only the tensors that are read.
     """
+    own_head = kind == "pi0_fast" and HEAD in tensors
     expected = {
         entry.name: entry.sizes.split()
-        for entry in entries(kind, _depth("vision", tensors), _gemma_depth(tensors))
+        for entry in entries(kind, _depth("vision", tensors), _gemma_depth(tensors), own_head)
         if entry.parameter or not pruned
     }
     problems = [f"missing tensor {name}" for name in expected if name not in tensors]
@@ -106,10 +106,11 @@ def infer_sizes(
         kind=kind,
         vision=vision,
         language=gemma("language"),
-        expert=gemma("expert"),
+        expert=None if kind == "pi0_fast" else gemma("expert"),
         vocabulary=size["vocabulary"],
         action_width=size["action"],
         state_width=size["state"],
+        own_head=own_head,
     )
 
 

@@ -1,4 +1,4 @@
-"""The recipe of a LeRobot checkpoint. At inference its processor files outrank config.json."""
+"""A LeRobot checkpoint. At inference its processor files outrank config.json."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from pi0_model.checkpoint import peft
 from pi0_model.checkpoint.draft import Draft
 from pi0_model.checkpoint.lerobot_config import (
     ACTION,
@@ -17,6 +18,8 @@ from pi0_model.checkpoint.lerobot_config import (
     features,
     read_config,
 )
+from pi0_model.checkpoint.safetensors_file import in_our_layout, list_tensors
+from pi0_model.checkpoint.stored import Extras, Stored
 from pi0_model.errors import SetupError
 from pi0_model.recipe import Statistics
 from pi0_model.typed_json import convert, read_object
@@ -26,7 +29,12 @@ PRE, POST = "policy_preprocessor.json", "policy_postprocessor.json"
 _RENAME, _TOKENIZE = "rename_observations_processor", "tokenizer_processor"
 _RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
 _NORMALIZE, _UNNORMALIZE = "normalizer_processor", "unnormalizer_processor"
-_PROMPT = {"pi0": "pi0_new_line_processor", "pi05": "pi05_prepare_state_tokenizer_processor_step"}
+_PROMPT = {
+    "pi0": "pi0_new_line_processor",
+    "pi05": "pi05_prepare_state_tokenizer_processor_step",
+    "pi0_fast": "pi0_fast_prepare_state_tokenizer_processor_step",
+}
+_ACTION_TOKENIZE = "action_tokenizer_processor"  # idle at inference
 _OLDER_NAMES = {"delta_actions_processor": _RELATIVE}
 # The options that each step may have. Any other is refused when it is on.
 _OPTIONS = {
@@ -45,6 +53,14 @@ _OPTIONS = {
     },
     _PROMPT["pi0"]: set(),
     _PROMPT["pi05"]: {"max_state_dim", "task_key"},
+    _PROMPT["pi0_fast"]: {"max_state_dim", "task_key"},
+    _ACTION_TOKENIZE: {
+        "trust_remote_code",
+        "max_action_tokens",
+        "action_tokenizer_name",
+        "fast_skip_tokens",
+        "paligemma_tokenizer_name",
+    },
     "to_batch_processor": set(),
     "device_processor": {"device", "float_dtype"},
 }
@@ -61,18 +77,31 @@ class _Step:
         return convert(default if value is None else value, kind, where)
 
 
-def read_recipe(folder: Path, draft: Draft) -> str | None:
-    """Fill `draft`, and return the name of the tokenizer that the checkpoint was trained with."""
+def read(folder: Path, draft: Draft, extras: Extras) -> Stored:
+    tokenizers = read_recipe(folder, draft)
+    recipe = draft.finish()
+    if (folder / peft.CONFIG).exists():
+        listed = peft.adapted_tensors(folder, extras)
+    else:
+        listed = list_tensors(folder / "model.safetensors")
+    return Stored(recipe, in_our_layout(listed, recipe.policy), *tokenizers)
+
+
+def read_recipe(folder: Path, draft: Draft) -> tuple[str | None, str | None]:
+    """Fill `draft`, and return the names of the text and action tokenizers."""
     config = read_config(folder, draft)
     prompt = _PROMPT[config["type"]]
     before = _read_steps(
-        folder, PRE, required=(_NORMALIZE, prompt, _TOKENIZE), optional=(_RENAME, _RELATIVE)
+        folder,
+        PRE,
+        required=(_NORMALIZE, prompt, _TOKENIZE),
+        optional=(_RENAME, _RELATIVE, _ACTION_TOKENIZE),
     )
     after = _read_steps(folder, POST, required=(_UNNORMALIZE,), optional=(_ABSOLUTE,))
     order = [*before, *after]
     for earlier, later in (
         *((_RENAME, _NORMALIZE), (_RELATIVE, _NORMALIZE), (_UNNORMALIZE, _ABSOLUTE)),
-        *([(_NORMALIZE, prompt)] if config["type"] == "pi05" else []),
+        *([(_NORMALIZE, prompt)] if config["type"] != "pi0" else []),
         (prompt, _TOKENIZE),
     ):
         if earlier in order and later in order and order.index(earlier) > order.index(later):
@@ -87,8 +116,9 @@ def read_recipe(folder: Path, draft: Draft) -> str | None:
         raise SetupError(f"{PRE}: {_TOKENIZE}: only padding_side 'right' is implemented")
     draft.set("read", PRE, max_prompt_tokens=tokenize.option("max_length", int))
     apply_training_version(config, draft)
-    name: str | None = tokenize.option("tokenizer_name", str | None)
-    return name
+    key = "action_tokenizer_name"
+    action_tokenizer = convert(config.get(key), str | None, f"{CONFIG}: {key}")
+    return tokenize.option("tokenizer_name", str | None), action_tokenizer
 
 
 def _read_steps(

@@ -20,6 +20,9 @@ _RECIPE_FIELDS = {
     "num_inference_steps": "num_steps",
     "min_period": "min_period",
     "max_period": "max_period",
+    "max_decoding_steps": "max_decoding_steps",
+    "fast_skip_tokens": "fast_skip_tokens",
+    "validate_action_token_prefix": "require_action_prefix",
 }
 _RTC_FIELDS = {
     "prefix_attention_schedule": "rtc_schedule",
@@ -33,7 +36,7 @@ _ACCOUNTED_FOR = re.compile(
     r"type|dtype|(input|output)_features|image_resolution|empty_cameras|action_feature_names"
     r"|use_relative_actions|relative_exclude_joints|normalization_mapping|n_obs_steps"
     r"|max_(state|action)_dim|(paligemma|action_expert)_variant"
-    r"|tokenizer_max_length|text_tokenizer_name"
+    r"|tokenizer_max_length|(text|action)_tokenizer_name|max_action_tokens|use_kv_cache"
     r"|device|use_amp|use_peft|push_to_hub|repo_id|private|tags|license"
     r"|gradient_checkpointing|freeze_vision_encoder|train_expert_only"
     r"|rtc_config|rtc_training_max_delay|memory_(frames|stride|temporal_attention_every)"
@@ -43,7 +46,7 @@ _ACCOUNTED_FOR = re.compile(
 
 def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
     config = read_object(folder / CONFIG)
-    _refuse_other_policies(folder, config)
+    _refuse_other_policies(config)
     _refuse_unimplemented_options(config)
     draft.set("read", CONFIG, policy=config["type"])
     draft.set("read", CONFIG, **{f: config[k] for k, f in _RECIPE_FIELDS.items() if k in config})
@@ -83,8 +86,8 @@ def features(config: dict[str, Any], group: str) -> dict[str, dict[str, Any]]:
 
 
 def apply_training_version(config: dict[str, Any], draft: Draft) -> None:
-    """LeRobot 0.4 drew the image border at -3 and padded π0.5's state before binning it."""
-    affected = ["image_border", *(["prompt_state_width"] if config["type"] == "pi05" else [])]
+    """LeRobot 0.4 drew the image border at -3 and padded the state before binning it."""
+    affected = ["image_border", *(["prompt_state_width"] if config["type"] != "pi0" else [])]
     if (version := draft.get("lerobot_version")) is not None:
         if not (match := re.fullmatch(r"v?0\.([4-9])(\.\w+)*", version.strip())):
             raise SetupError(f'lerobot_version must look like "0.4.4" or "0.5.0", not {version!r}')
@@ -102,7 +105,7 @@ def apply_training_version(config: dict[str, Any], draft: Draft) -> None:
             '{"lerobot_version": "0.4"} or {"lerobot_version": "0.5.0"} in a recipe.json beside '
             "the weights, or in a file given by --recipe"
         )
-    padded = is_04 and config["type"] == "pi05"
+    padded = is_04 and config["type"] != "pi0"
     draft.set(
         "preset",
         origin,
@@ -112,6 +115,8 @@ def apply_training_version(config: dict[str, Any], draft: Draft) -> None:
 
 
 def _read_rtc(config: dict[str, Any], draft: Draft) -> None:
+    if config["type"] == "pi0_fast":
+        return draft.set("preset", "pi0_fast", rtc_mode="off")
     if config.get("rtc_training_max_delay"):
         draft.set("read", CONFIG, rtc_training_max_delay=config["rtc_training_max_delay"])
     if draft.get("rtc_training_max_delay"):
@@ -124,7 +129,7 @@ def _read_rtc(config: dict[str, Any], draft: Draft) -> None:
             draft.set("read", CONFIG, **{field: value.lower() if isinstance(value, str) else value})
 
 
-def _refuse_other_policies(folder: Path, config: dict[str, Any]) -> None:
+def _refuse_other_policies(config: dict[str, Any]) -> None:
     kind = config.get("type")
     if kind in ("pi0", "pi0fast") and any(key in config for key in _FROM_2025):
         raise SetupError(
@@ -133,15 +138,10 @@ def _refuse_other_policies(folder: Path, config: dict[str, Any]) -> None:
             "lerobot/processor/migrate_policy_normalization.py and check it in LeRobot 0.4 or "
             "later, or fine-tune again with a current LeRobot"
         )
-    if kind is None and "action_expert_variant" in config:
-        raise SetupError(f"{folder} is an openpi checkpoint; this version reads only LeRobot's")
-    if kind not in ("pi0", "pi05"):
-        raise SetupError(f"{CONFIG} has type {kind!r}; this version serves 'pi0' and 'pi05'")
-    if (folder / "adapter_config.json").exists():
-        raise SetupError(
-            f"{folder} holds a PEFT adapter (adapter_config.json), which this version does not "
-            "read; merge it into its base model and serve that"
-        )
+    if kind not in ("pi0", "pi05", "pi0_fast"):
+        raise SetupError(f"{CONFIG} has type {kind!r}; we serve 'pi0', 'pi05' and 'pi0_fast'")
+    if config.get("temperature"):
+        raise SetupError(f"{CONFIG} sets a temperature, but pi0-serve decodes greedily; make it 0")
 
 
 def _refuse_unimplemented_options(config: dict[str, Any]) -> None:

@@ -5,20 +5,22 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from pi0_model.checkpoint import lerobot, saved
+from pi0_model.action_tokens import ActionTokenizer, load_action_tokenizer
+from pi0_model.checkpoint import lerobot, openpi, peft, saved, sources
 from pi0_model.checkpoint.draft import Draft
-from pi0_model.checkpoint.layout import StoredTensor, infer_sizes
-from pi0_model.checkpoint.safetensors_file import read_weights
-from pi0_model.checkpoint.sources import find_checkpoint, find_tokenizer
+from pi0_model.checkpoint.layout import infer_sizes
+from pi0_model.checkpoint.stored import Extras, Stored, StoredTensor
 from pi0_model.checkpoint.weights import build_model
 from pi0_model.errors import SetupError
-from pi0_model.network.model import Pi0
+from pi0_model.network.model import Model
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.recipe import Recipe, RtcMode
 from pi0_model.tokenizer import Tokenizer, load_tokenizer
+from pi0_model.transforms import Transforms
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,12 @@ class Checkpoint:
     sizes: ModelSizes
     tensors: Mapping[str, StoredTensor]  # not read yet
     tokenizer: Tokenizer
+    action_tokenizer: ActionTokenizer | None
 
-    def load_model(self, device: torch.device, dtype: torch.dtype) -> tuple[Pi0, str]:
+    def transforms(self) -> Transforms:
+        return Transforms(self.recipe, self.sizes, self.tokenizer, self.action_tokenizer)
+
+    def load_model(self, device: torch.device, dtype: torch.dtype) -> tuple[Model, str]:
         """Return the model, and a fingerprint of the weights and recipe."""
         model, digest = build_model(self.sizes, self.tensors, device, dtype)
         # Defaults are left out, so that a release that adds a field keeps the fingerprints.
@@ -39,18 +45,21 @@ class Checkpoint:
             k: v for k, v in asdict(self.recipe).items() if getattr(self.recipe, k) != defaults[k]
         }
         digest += json.dumps(chosen, sort_keys=True).encode()
+        digest += self.action_tokenizer.digest if self.action_tokenizer else b""
         return model, hashlib.sha256(digest).hexdigest()[:16]
 
 
 def open_checkpoint(
     source: str,
     *,
-    tokenizer: str | None = None,
     recipe_file: Path | None = None,
     num_steps: int | None = None,
     rtc_mode: RtcMode | None = None,
+    **extras: Any,
 ) -> Checkpoint:
-    folder = find_checkpoint(source)
+    """`extras` are the fields of `Extras`."""
+    given = Extras(**extras)
+    folder = sources.find_checkpoint(source, given.bucket_credentials)
     draft = Draft()
     if (folder / "recipe.json").exists():
         draft.override_from(folder / "recipe.json")
@@ -60,21 +69,36 @@ def open_checkpoint(
         draft.override("num_steps", num_steps, "--num-steps")
     if rtc_mode is not None:
         draft.override("rtc_mode", rtc_mode, "--rtc")
-    ours = (folder / saved.WEIGHTS).exists()
-    tokenizer_name = None if ours else lerobot.read_recipe(folder, draft)
-    recipe = draft.finish()
-
-    tensors = read_weights(folder / (saved.WEIGHTS if ours else "model.safetensors"), recipe.policy)
-    sizes = infer_sizes(recipe.policy, tensors, recipe.vision_heads, pruned=ours)
+    if given.config is not None:
+        draft.override("openpi_config", given.config, "--config")
+    stored = _read(source, folder, draft, given)
+    recipe = stored.recipe
+    sizes = infer_sizes(recipe.policy, stored.tensors, recipe.vision_heads, stored.pruned)
     _check_recipe_fits(recipe, sizes)
 
-    text = load_tokenizer(find_tokenizer(tokenizer, folder, tokenizer_name))
+    text = load_tokenizer(sources.find_tokenizer(given.tokenizer, folder, stored.tokenizer_name))
     if text.vocabulary != sizes.vocabulary:
         raise SetupError(
             f"the tokenizer {text.path} has a vocabulary of {text.vocabulary}, but the checkpoint "
             f"embeds {sizes.vocabulary} tokens; pass the one that it trained with as --tokenizer"
         )
-    return Checkpoint(folder, recipe, draft.origins, sizes, tensors, text)
+    actions = None
+    if recipe.policy == "pi0_fast":
+        names = given.action_tokenizer, folder, stored.action_tokenizer_name
+        actions = load_action_tokenizer(sources.find_action_tokenizer(*names))
+    return Checkpoint(folder, recipe, draft.origins, sizes, stored.tensors, text, actions)
+
+
+def _read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
+    is_ours = (folder / sources.SAVED_WEIGHTS).exists()
+    is_openpi = not is_ours and openpi.wrote(folder)
+    if not is_openpi and (draft.get("openpi_config") or extras.norm_stats):
+        raise SetupError(f"--config and --norm-stats are for openpi checkpoints; {folder} is none")
+    if extras.base_checkpoint and not (folder / peft.CONFIG).exists():
+        raise SetupError(f"--base-checkpoint is for adapters, and {folder} has no {peft.CONFIG}")
+    if is_openpi:
+        return openpi.read(source, folder, draft, extras)
+    return saved.read(folder, draft) if is_ours else lerobot.read(folder, draft, extras)
 
 
 def _check_recipe_fits(recipe: Recipe, sizes: ModelSizes) -> None:
@@ -83,7 +107,7 @@ def _check_recipe_fits(recipe: Recipe, sizes: ModelSizes) -> None:
             f"image_size (image_resolution) is {recipe.image_size}, but the weights have "
             f"{sizes.vision.tokens} positions for patches of {sizes.vision.patch} pixels"
         )
-    if recipe.action_dim > sizes.action_width:
+    if sizes.expert and recipe.action_dim > sizes.action_width:
         raise SetupError(
             f"action_dim is {recipe.action_dim}; the weights give {sizes.action_width}"
         )

@@ -8,7 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pi0_model.checkpoint.layout import StoredTensor
+from pi0_model.checkpoint.layout import EMBEDDING, HEAD
+from pi0_model.checkpoint.stored import Piece, StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import PolicyKind
 
@@ -26,7 +27,7 @@ _RENAMES = (
 _LEFT_IN_PI05 = re.compile(r"state_proj\.(weight|bias)|expert\.(.*layer)?norm\.weight")
 
 
-def read_weights(path: Path, kind: PolicyKind) -> dict[str, StoredTensor]:
+def list_tensors(path: Path) -> list[StoredTensor]:
     try:
         version, file = _version(path), safe_open(path, "pt")
     except FileNotFoundError:
@@ -40,10 +41,10 @@ def read_weights(path: Path, kind: PolicyKind) -> dict[str, StoredTensor]:
         header = file.get_slice(name)
         if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
             raise SetupError(f"tensor {name} is {header.get_dtype()}; quantised files are not read")
-        tensors.append(
-            StoredTensor(name, tuple(header.get_shape()), partial(_read, path, version, name))
-        )
-    return in_our_layout(tensors, kind)
+        whole = Piece(partial(_read, path, version, name))
+        shape, is_bfloat16 = tuple(header.get_shape()), header.get_dtype() == "BF16"
+        tensors.append(StoredTensor(name, shape, (whole,), is_bfloat16))
+    return tensors
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -59,12 +60,16 @@ def _read(path: Path, version: tuple[int, int], name: str) -> Tensor:
     return tensor
 
 
+def our_name(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(f"^{pattern}", replacement, name)
+    return name
+
+
 def in_our_layout(stored: Iterable[StoredTensor], kind: PolicyKind) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for tensor in stored:
-        name = tensor.name
-        for pattern, replacement in _RENAMES:
-            name = re.sub(f"^{pattern}", replacement, name)
+        name = our_name(tensor.name)
         if (
             kind == "pi05"
             and not tensor.name.startswith("model.")
@@ -75,6 +80,6 @@ def in_our_layout(stored: Iterable[StoredTensor], kind: PolicyKind) -> dict[str,
             raise SetupError(f"tensors {first.name} and {tensor.name} are the same parameter")
     # Flow models use neither head, but a file with tied weights may keep only the head.
     tensors.pop("expert.lm_head.weight", None)
-    if head := tensors.pop("language.lm_head.weight", None):
-        tensors.setdefault("language.embed_tokens.weight", head)
+    if HEAD in tensors and (kind != "pi0_fast" or EMBEDDING not in tensors):
+        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
     return tensors

@@ -8,15 +8,22 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from pi0_model.checkpoint.draft import recipe_json
+from pi0_model.checkpoint.draft import Draft, recipe_json
 from pi0_model.checkpoint.layout import parts_by_parameter
+from pi0_model.checkpoint.safetensors_file import list_tensors
+from pi0_model.checkpoint.sources import SAVED_WEIGHTS
+from pi0_model.checkpoint.stored import Stored
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
 from pi0_model.recipe import Recipe
 from pi0_model.tokenizer import Tokenizer
 
-# The name is the format's version: no other stack's reader takes the file for its own.
-WEIGHTS = "pi0_serve_1.safetensors"
+
+def read(folder: Path, draft: Draft) -> Stored:
+    if not (folder / "recipe.json").exists():
+        raise SetupError(f"{folder / 'recipe.json'} is missing; copy the whole checkpoint folder")
+    tensors = {tensor.name: tensor for tensor in list_tensors(folder / SAVED_WEIGHTS)}
+    return Stored(draft.finish(), tensors, tokenizer_name="tokenizer.json", pruned=True)
 
 
 @torch.no_grad()
@@ -43,8 +50,11 @@ def save_checkpoint(
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         partial = Path(scratch) / "checkpoint"
         partial.mkdir()
-        save_file(tensors, partial / WEIGHTS)
+        save_file(tensors, partial / SAVED_WEIGHTS)
         (partial / "recipe.json").write_text(recipe_json(recipe) + "\n")
+        shutil.copymode(
+            partial / "recipe.json", partial / SAVED_WEIGHTS
+        )  # else only we can read it
         suffix = ".json" if tokenizer.path.suffix == ".json" else ".model"
         shutil.copyfile(tokenizer.path, partial / f"tokenizer{suffix}")
         partial.replace(folder)

@@ -8,7 +8,10 @@ import re
 import shutil
 import tempfile
 import urllib.request
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
@@ -20,47 +23,97 @@ log = logging.getLogger(__name__)
 PALIGEMMA_URL = "https://storage.googleapis.com/big_vision/paligemma_tokenizer.model"
 PALIGEMMA_REPO = "google/paligemma-3b-pt-224"
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
+DEMO = Path(__file__).parent / "demo"
+SAVED_WEIGHTS = "pi0_serve_1.safetensors"  # ours; the number is the format's version
+
+_MARKERS = ("config.json", "model.safetensors", SAVED_WEIGHTS, "params/_METADATA")
 # The checkpoint itself, a step's folder, a run's checkpoints folder, and a run's folder.
-_BELOW = (".", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
+_BELOW = ("", "pretrained_model/", "last/pretrained_model/", "checkpoints/last/pretrained_model/")
 
 
-def find_checkpoint(source: str) -> Path:
+def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
     path = Path(source).expanduser()
-    if path.is_file() and path.name in ("config.json", "model.safetensors"):
-        path = path.parent
-    if not path.exists():
-        if not (hub := _HUB_ID.fullmatch(source)):
+    if path.is_file() or (path.name == "params" and (path / "_METADATA").exists()):
+        path = (
+            path.parent if path.name in (*_MARKERS, "params", "adapter_model.safetensors") else path
+        )
+    if source == "demo" and not _checkpoint_in(path):
+        return DEMO
+    if source.startswith("gs://"):
+        from pi0_model.checkpoint import gcs  # its libraries take a second to import
+
+        path = gcs.download(source, bucket_credentials, _cache(), partial(_check_listing, source))
+    elif not path.exists():
+        if not (hub := HUB_ID.fullmatch(source)):
             raise SetupError(f"the checkpoint {source!r} is neither a folder nor a Hub id")
-        path = _download_from_hub(source, hub["repo"], hub["revision"])
-    for below in _BELOW:
-        if any(
-            (path / below / name).is_file() for name in ("config.json", "pi0_serve_1.safetensors")
-        ):
-            return path / below
-    if (path / "params").is_dir():
-        raise SetupError(f"{path} is an openpi checkpoint; this version reads only LeRobot's")
-    steps = sorted(path.glob("*/pretrained_model")) + sorted(path.glob("*/*/pretrained_model"))
-    hint = f"; choose one of {', '.join(map(str, steps))}" if steps else ""
-    raise SetupError(f"{path} is not a checkpoint folder: it has no config.json{hint}")
+        # A training run's repository also holds every step and its optimiser.
+        path = _from_hub(
+            f"the checkpoint {source!r}",
+            hub,
+            allow_patterns=["*.json", "*.safetensors", "*.model", "params/*"],
+            ignore_patterns=["checkpoints/*", "*training_state/*", "*train_state/*"],
+        )
+    if found := _checkpoint_in(path):
+        return found
+    files = (
+        f for stars in ("*", "*/*", "*/*/*") for m in _MARKERS for f in path.glob(f"{stars}/{m}")
+    )
+    raise _not_a_checkpoint(str(path), [file.relative_to(path).as_posix() for file in files])
 
 
-def _download_from_hub(source: str, repo: str, revision: str | None) -> Path:
-    log.info("fetching %s from the Hugging Face Hub, or its cache", source)
+def _checkpoint_in(path: Path) -> Path | None:
+    folders = (path / below for below in _BELOW)
+    return next((f for f in folders if any((f / marker).is_file() for marker in _MARKERS)), None)
+
+
+def _check_listing(url: str, names: Collection[str]) -> None:
+    """Before a download, since a run's folder holds many times 12 GB."""
+    if not names:
+        raise SetupError(f"there is nothing at {url}")
+    if not any(below + marker in names for below in _BELOW[:2] for marker in _MARKERS):
+        raise _not_a_checkpoint(url.rstrip("/"), names)
+
+
+def _not_a_checkpoint(where: str, names: Collection[str]) -> SetupError:
+    below = {n.removesuffix(f"/{m}") for n in names for m in _MARKERS if n.endswith(f"/{m}")}
+    hint = f"; choose one of {', '.join(f'{where}/{b}' for b in sorted(below))}" if below else ""
+    return SetupError(
+        f"{where} is not a checkpoint folder: it has no config.json or params/_METADATA{hint}"
+    )
+
+
+def _from_hub(what: str, hub: re.Match[str], **patterns: Any) -> Path:
+    log.info("fetching %s from the Hugging Face Hub, or its cache", what)
     try:
         folder = huggingface_hub.snapshot_download(
-            repo,
-            revision=revision,
-            allow_patterns=["*.json", "*.safetensors", "*.model"],
-            # A training run's repository also holds every step and its optimiser.
-            ignore_patterns=["checkpoints/*", "*training_state/*"],
+            hub["repo"], revision=hub["revision"], **patterns
         )
     except Exception as error:  # the Hub client also lets its HTTP library's errors through
         raise SetupError(
-            f"the checkpoint {source!r} is not a folder here, and the Hugging Face Hub did not "
-            f"give it (a private repository needs HF_TOKEN): {' '.join(str(error).split())}"
+            f"{what} is not a folder here, and the Hugging Face Hub did not give it (a private "
+            f"repository needs HF_TOKEN): {' '.join(str(error).split())}"
         ) from error
     return Path(folder)
+
+
+def find_action_tokenizer(given: str | None, folder: Path, trained_with: str | None) -> Path:
+    if given is None and (folder / "action_tokenizer").is_dir():
+        return folder / "action_tokenizer"
+    name = given or trained_with or ""
+    if name and (path := Path(name).expanduser()).exists():
+        return path
+    remedy = "pass its folder as --action-tokenizer"
+    if not (hub := HUB_ID.fullmatch(name)):
+        raise SetupError(f"the action tokenizer {name!r} is not here; {remedy}")
+    try:
+        return _from_hub(f"the action tokenizer {name!r}", hub, allow_patterns=["*.json"])
+    except SetupError as error:
+        raise SetupError(f"{error}. Copy it here, and {remedy}") from error
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pi0-serve"
 
 
 def find_tokenizer(given: str | None, folder: Path, trained_with: str | None) -> Path:
@@ -81,7 +134,7 @@ def find_tokenizer(given: str | None, folder: Path, trained_with: str | None) ->
 
 
 def _download(url: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pi0-serve"
+    cache = _cache()
     target = cache / f"tokenizer-{hashlib.sha256(url.encode()).hexdigest()[:16]}.model"
     if target.exists():
         return target
@@ -91,13 +144,13 @@ def _download(url: str) -> Path:
         log.info("downloading the tokenizer from %s", url)
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            partial = Path(scratch) / target.name
-            with urllib.request.urlopen(url, timeout=20) as response, partial.open("wb") as file:
+            incoming = Path(scratch) / target.name
+            with urllib.request.urlopen(url, timeout=20) as response, incoming.open("wb") as file:
                 shutil.copyfileobj(response, file)
                 if response.length:
                     raise SetupError("the download was cut short")
-            tokenizer.load_tokenizer(partial)  # a proxy's error page must not enter the cache
-            partial.replace(target)
+            tokenizer.load_tokenizer(incoming)  # a proxy's error page must not enter the cache
+            incoming.replace(target)
     except (OSError, http.client.HTTPException, SetupError) as error:
         raise SetupError(
             f"cannot download the tokenizer ({error}). On a machine with a network, fetch {url} "

@@ -26,11 +26,14 @@ class Buckets:
 
     @classmethod
     def covering(cls, recipe: Recipe, max_batch: int) -> "Buckets":
-        longest = -(-recipe.max_prompt_tokens // 8) * 8  # aligned rows keep products fast
+        longest = -(-recipe.longest_text // 8) * 8  # aligned rows keep products fast
         required = sum(camera.use == "required" for camera in recipe.cameras)
+        black = len(recipe.black_slots)
         return cls(
             batches=(*(2**i for i in range((max_batch - 1).bit_length())), max_batch),
-            cameras=tuple(range(max(required, 1), len(recipe.model_cameras) + 1)),
+            cameras=tuple(
+                black + n for n in range(max(required, 1), len(recipe.model_cameras) + 1)
+            ),
             texts=(*(length for length in _TEXT_LENGTHS if length < longest), longest),
         )
 

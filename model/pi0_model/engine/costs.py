@@ -2,6 +2,7 @@
 
 import statistics
 from collections import deque
+from collections.abc import Callable
 
 from pi0_model.engine.buckets import Bucket
 
@@ -11,7 +12,9 @@ _SAMPLES = 7
 class CostTable:
     """One thread records; any may read."""
 
-    def __init__(self, image_tokens: int) -> None:
+    def __init__(self, image_tokens: int, varies: bool = False) -> None:
+        """If the work itself `varies`, a slow run is no outlier, and the slowest one counts."""
+        self._pick: Callable[[deque[float]], float] = max if varies else statistics.median_low
         self._image_tokens = image_tokens
         self._samples: dict[Bucket, deque[float]] = {}
         self._seconds: dict[Bucket, float] = {}
@@ -19,7 +22,7 @@ class CostTable:
     def record(self, bucket: Bucket, seconds: float) -> None:
         samples = self._samples.setdefault(bucket, deque(maxlen=_SAMPLES))
         samples.append(seconds)
-        self._seconds[bucket] = statistics.median_low(samples)
+        self._seconds[bucket] = self._pick(samples)
 
     def seconds(self, bucket: Bucket) -> float:
         """A bucket that has not run yet is scaled from the nearest one that has."""

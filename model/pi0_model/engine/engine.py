@@ -1,4 +1,4 @@
-"""The engine: a batch of inputs in, normalised action chunks out."""
+"""The engine: a batch of inputs in, normalised action chunks or their tokens out."""
 
 import itertools
 import time
@@ -56,7 +56,7 @@ class Engine:
         self._on_gpu = sampler.device.type == "cuda"
         self._clock = EventClock(4) if self._on_gpu else _WallClock(4)
         self._pool = torch.cuda.graph_pool_handle() if plan.graphs else None
-        self._costs = CostTable(sampler.model.sizes.vision.tokens)
+        self._costs = self._new_costs()
         self._stages: dict[Hashable, Stage] = {}
         self._compiler_stance: Callable[[], AbstractContextManager[object]] = nullcontext
 
@@ -67,7 +67,7 @@ class Engine:
         if self.plan.compiled:
             self._compiler_stance = partial(torch.compiler.set_stance, "fail_on_recompile")
         # The times so far include compiling and other first-use costs.
-        self._costs = CostTable(self._workspace.sampler.model.sizes.vision.tokens)
+        self._costs = self._new_costs()
         self.run([probe])
 
     def cost(self, batch: int, cameras: int, tokens: int) -> float:
@@ -79,7 +79,7 @@ class Engine:
     @torch.no_grad()
     def run(self, items: Sequence[ModelInput]) -> Result:
         bucket = self.buckets.fit(items)
-        vision, prefix, denoise = self._stages_for(bucket)
+        vision, prefix, generate = self._stages_for(bucket)
         with self._compiler_stance():
             self._clock.mark(0)
             self._workspace.load_images(items, bucket)
@@ -88,16 +88,23 @@ class Engine:
             self._clock.mark(1)
             prefix()
             self._clock.mark(2)
-            denoise()
+            generate()
+            while self._workspace.unfinished(bucket.batch):
+                generate()
             self._clock.mark(3)
-        actions = self._workspace.actions(len(items))
+        actions = self._workspace.outputs(len(items))
         times = StageTimes(*self._clock.intervals_ms())
-        self._costs.record(bucket, sum(times) / 1e3)
+        usual_ms = sum(times[:2]) + times.denoise_ms * self._workspace.usual_work(items)
+        self._costs.record(bucket, usual_ms / 1e3)
         return Result(actions, times)
 
     def check_device(self) -> None:
         if self._on_gpu:
             torch.cuda.synchronize()  # a fatal CUDA error is sticky
+
+    def _new_costs(self) -> CostTable:
+        sizes = self._workspace.sampler.model.sizes
+        return CostTable(sizes.vision.tokens, varies=sizes.kind == "pi0_fast")
 
     def _stages_for(self, bucket: Bucket) -> tuple[Stage, Stage, Stage]:
         plan, space, (batch, cameras, _) = self.plan, self._workspace, bucket
@@ -105,7 +112,7 @@ class Engine:
             self._stage(space.vision, batch * cameras, using=plan.vision_block),
             self._stage(space.prefix, bucket, using=plan.tuned.get(("prefix", batch), plan.ops)),
             self._stage(
-                space.denoise, batch, cameras, using=plan.tuned.get(("denoise", batch), plan.ops)
+                space.generate, batch, cameras, using=plan.tuned.get(("denoise", batch), plan.ops)
             ),
         )
 

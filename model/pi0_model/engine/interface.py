@@ -1,20 +1,21 @@
 """An engine as its callers see it. Importing this does not import torch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from pi0_model.normalization import Floats
+from numpy.typing import NDArray
+
 from pi0_model.transforms import ModelInput
 
 
 class StageTimes(NamedTuple):
     vision_ms: float
     prefix_ms: float
-    denoise_ms: float
+    denoise_ms: float  # or decoding
 
 
 class Result(NamedTuple):
-    actions: Floats  # [len(items), horizon, action width], normalised
+    actions: NDArray[Any]  # for each item, what `Transforms.decode` takes
     times: StageTimes
 
 

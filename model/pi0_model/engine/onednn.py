@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pi0_model.network import ops
-from pi0_model.network.model import Pi0
+from pi0_model.network.model import Model
 
 _WIDE_HEAD = 128
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)  # glibc only
@@ -38,8 +38,8 @@ def pack(*towers: nn.Module) -> None:
         _trim_heap(0)  # the freed weights would otherwise stay resident: over 1 GiB at full size
 
 
-def unpack(model: Pi0) -> None:
-    for _, layer in _layers(model.vision, model.language, model.expert):
+def unpack(model: Model) -> None:
+    for _, layer in _layers(*model.children()):
         layer.weight = nn.Parameter(_take_weight(layer), requires_grad=False)
 
 

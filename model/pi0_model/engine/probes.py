@@ -11,6 +11,8 @@ from pi0_model.recipe import Recipe
 from pi0_model.rtc import make_guide
 from pi0_model.transforms import Image, ModelInput
 
+_FORCED = (5, 9, 4, 8, 3)  # so that no near tie sends two paths apart
+
 
 def make_probe(
     recipe: Recipe, sizes: ModelSizes, cameras: int, tokens: int, seed: int = 0
@@ -28,13 +30,15 @@ def make_probe(
         tokens=random.integers(0, sizes.vocabulary, tokens),
         state=random.standard_normal(sizes.state_width, np.float32),
         noise=random.standard_normal((recipe.action_horizon, sizes.action_width), np.float32),
-        robot_state=np.zeros(recipe.state_dim, np.float32),
+        anchor=np.zeros(recipe.state_dim, np.float32),
     )
 
 
 def probe_for(recipe: Recipe, sizes: ModelSizes, bucket: Bucket) -> ModelInput:
     """One that leaves some padding in its bucket, and has a guide, so that both are checked."""
     probe = make_probe(recipe, sizes, bucket.cameras, bucket.text - 3)
+    if sizes.kind == "pi0_fast":
+        return replace(probe, forced_tokens=_FORCED, stop_token=_FORCED[-1])
     guided = np.ones(recipe.action_horizon // 8, np.float32)
     return replace(probe, guide=make_guide(probe.noise[::-1], guided, *probe.noise.shape))
 

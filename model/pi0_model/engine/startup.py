@@ -11,14 +11,13 @@ import torch
 from pi0_model.engine import compiled, onednn
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.engine import Engine, Plan
+from pi0_model.engine.last_stages import workspace_for
 from pi0_model.engine.probes import probe_for, relative_error
-from pi0_model.engine.workspace import Workspace
 from pi0_model.errors import SetupError
-from pi0_model.network.model import Pi0
+from pi0_model.network.model import Model, Pi0
 from pi0_model.network.ops import PLAIN, Ops
 from pi0_model.network.siglip import VisionBlock
 from pi0_model.recipe import Recipe
-from pi0_model.sampling import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 
 def start_engine(
-    model: Pi0, recipe: Recipe, *, compile: bool | None = None, max_batch: int | None = None
+    model: Model, recipe: Recipe, *, compile: bool | None = None, max_batch: int | None = None
 ) -> Engine:
     """Warm and checked. With `compile` unset, a path that fails gives way to a slower one."""
     startup = Startup(model, recipe, max_batch)
@@ -45,19 +44,19 @@ def start_engine(
 
 
 class Startup:
-    def __init__(self, model: Pi0, recipe: Recipe, max_batch: int | None = None) -> None:
+    def __init__(self, model: Model, recipe: Recipe, max_batch: int | None = None) -> None:
         self._model, self._recipe = model, recipe
-        self.sampler = sampler = Sampler(model, recipe)
-        self._on_gpu = sampler.device.type == "cuda"
+        self._on_gpu = model.embedding.is_cuda
         if self._on_gpu:
-            torch.cuda.set_device(sampler.device)
+            torch.cuda.set_device(model.embedding.device)
         # Kernels and packed weights have no backward pass.
         self._needs_gradients = recipe.rtc_mode == "exact"
-        self._tolerance = TOLERANCE[sampler.dtype]
+        self._tolerance = TOLERANCE[model.embedding.dtype]
         # One observation already fills a CPU, so a batch there only makes every robot wait.
         self.buckets = Buckets.covering(recipe, max_batch or (8 if self._on_gpu else 1))
         self._every = self.buckets.largest_first()
-        self.workspace = Workspace(sampler, self._every[0], recipe.image_size)
+        self.workspace = workspace_for(model, recipe, self._every[0])
+        self.sampler = sampler = self.workspace.sampler
 
         # Each graph is checked. A CPU runs the same code for every shape, and at seconds a chunk.
         checked = self._every if self._on_gpu else [self._every[-1]._replace(batch=1)]
@@ -66,7 +65,7 @@ class Startup:
             b[1:]: probe_for(recipe, model.sizes, b) for b in self._every if b.batch == 1
         }
         self._expected = {
-            b[1:]: sampler.sample(self._probes[b[1:]]) for b in checked if b.batch == 1
+            b[1:]: sampler.witness(self._probes[b[1:]]) for b in checked if b.batch == 1
         }
         if not all(np.isfinite(actions).all() for actions in self._expected.values()):
             raise SetupError("the weights give actions that are not finite")
@@ -91,7 +90,7 @@ class Startup:
 
     def prepacked(self) -> Plan:
         onednn.pack(self._model.vision, self._model.language)
-        if not self._needs_gradients:
+        if isinstance(self._model, Pi0) and not self._needs_gradients:
             onednn.pack(self._model.expert)
         tuned = {
             ("denoise", batch): PLAIN for batch in self.buckets.batches if self._needs_gradients
@@ -115,11 +114,14 @@ class Startup:
             return plan
         log.info("compiling, and tuning kernels")
         usual = sum(camera.use != "empty" for camera in self._recipe.model_cameras)
+        usual += len(self._recipe.black_slots)
+        # Decoding one token is bound by reading the weights, which cuBLAS already does well.
+        has_kernels = isinstance(self._model, Pi0) and not self._needs_gradients
+        stages = ["denoise", "prefix"] if has_kernels else ["prefix"]
         text = self.buckets.texts[len(self.buckets.texts) // 2]
         tuned: dict[tuple[str, int], Ops] = {}
         for batch in self.buckets.batches:
             bucket = Bucket(batch, max(usual, 1), text)
-            stages = ["prefix"] if self._needs_gradients else ["denoise", "prefix"]
             tuned |= tune(
                 self.workspace, plan.ops, stages, bucket, self._probes[bucket[1:]], self._tolerance
             )
@@ -152,7 +154,8 @@ class Startup:
             shapes = [s for s in self._expected if s[0] <= bucket.cameras and s[1] <= bucket.text]
             shapes = [bucket[1:], *(shapes[-i % len(shapes)] for i in range(1, bucket.batch))]
             probes = [self._probes[shape] for shape in shapes]
-            for shape, actions in zip(shapes, engine.run(probes).actions, strict=True):
+            engine.run(probes)
+            for shape, actions in zip(shapes, self.workspace.witness(len(probes)), strict=True):
                 if shape in self._expected:
                     yield relative_error(actions, self._expected[shape])
 

@@ -53,10 +53,10 @@ def tune(
     workspace.load_rest([probe] * batch)
     workspace.vision(batch * bucket.cameras)
     prefix = partial(workspace.prefix, bucket)
-    denoise = partial(workspace.denoise, batch, bucket.cameras, steps=1)
+    denoise = partial(workspace.generate, batch, bucket.cameras, steps=1)
     prefix(compiled)
     denoise(compiled)
-    expected = workspace.actions(batch)
+    expected = workspace.witness(batch)
     clock = EventClock(_REPLAYS + 1)
 
     def cost(stage: Callable[[Ops], None], choice: Choice) -> float:
@@ -71,7 +71,7 @@ def tune(
         clock.mark(_REPLAYS)
         if stage is prefix:
             denoise(compiled)
-        if (error := relative_error(workspace.actions(batch), expected)) > tolerance:
+        if (error := relative_error(workspace.witness(batch), expected)) > tolerance:
             log.warning("dropping the kernels %s, which are off by %.1e", choice, error)
             return float("inf")
         return min(clock.intervals_ms())

@@ -1,20 +1,23 @@
-"""The sampler's stages over preallocated buffers. The same code on every device."""
+"""The stages over preallocated buffers. The same code on every device."""
 
 import threading
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pi0_model.engine.buckets import Bucket
 from pi0_model.network.ops import Ops
 from pi0_model.network.siglip import RunVisionBlock, VisionBlock
 from pi0_model.normalization import Floats
-from pi0_model.sampling import Flow, Sampler
+from pi0_model.passes import PrefixPasses
 from pi0_model.transforms import Image, ModelInput
 
 
-class _Input:
+class Input:
     """A device tensor, and the pinned numpy array that it is filled from."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *shape: int) -> None:
@@ -43,27 +46,22 @@ class _Canvases:
                     self.painted[index] = image
 
 
-class Workspace:
+class Workspace(ABC):
     """Every value that crosses a stage lives here, outside the graphs' shared memory pool."""
 
-    def __init__(self, sampler: Sampler, largest: Bucket, image_size: int) -> None:
-        self.sampler = sampler
+    def __init__(self, sampler: PrefixPasses, largest: Bucket, others: Sequence[Input]) -> None:
+        """`others` are the last stage's inputs, which `_other_values` fills."""
+        self.sampler, self._others, image_size = sampler, others, sampler.recipe.image_size
         self._longest_text = largest.text
         sizes, device = sampler.model.sizes, sampler.device
         self._image_tokens = sizes.vision.tokens
         batch, images = largest.batch, largest.batch * largest.cameras
-        chunk = (batch, sampler.horizon, sizes.action_width)
         self._pixels = torch.zeros(images, image_size, image_size, 3, device=device)
         # One is painted while the device still reads the other.
         self._canvases = [_Canvases(self._pixels), _Canvases(self._pixels)]
         self._painting = threading.Lock()
-        self._text = _Input(device, torch.int64, batch, largest.text)
-        self._counts = _Input(device, torch.int64, 2, batch)  # image tokens; all prefix tokens
-        self._flow = [
-            _Input(device, torch.float32, *shape)
-            for shape in (chunk, (batch, sizes.state_width), chunk, chunk[:2])
-        ]
-        self._actions = torch.zeros(chunk, device=device)
+        self._text = Input(device, torch.int64, batch, largest.text)
+        self._counts = Input(device, torch.int64, 2, batch)  # image tokens; all prefix tokens
         self._features = torch.zeros(
             images * self._image_tokens, sizes.language.width, dtype=sampler.dtype, device=device
         )
@@ -85,14 +83,13 @@ class Workspace:
         self._pixels[:used].copy_(canvases.host[:used], non_blocking=True)
 
     def load_rest(self, items: Sequence[ModelInput]) -> None:
-        small = (self._text, self._counts, *self._flow)
+        small = (self._text, self._counts, *self._others)
         for buffer in small:
             buffer.array.fill(0)
         for row, item in enumerate(items):
             self._text.array[row, : len(item.tokens)] = item.tokens
             self._counts.array[:, row] = item.counts(self._image_tokens)
-            given = (item.noise, item.state, *(item.guide or ()))
-            for buffer, values in zip(self._flow, given, strict=False):
+            for buffer, values in zip(self._others, self._other_values(item), strict=False):
                 buffer.array[row] = values
         for buffer in small:
             buffer.upload()
@@ -102,6 +99,9 @@ class Workspace:
         self._features[: len(features)] = features
 
     def prefix(self, bucket: Bucket, ops: Ops) -> None:
+        self._fill_prefix(bucket, ops)
+
+    def _fill_prefix(self, bucket: Bucket, ops: Ops) -> Tensor:
         batch, cameras, text = bucket
         features, counts = (
             self._features[: batch * cameras * self._image_tokens],
@@ -110,21 +110,36 @@ class Workspace:
         tokens = self.sampler.join_prefix(
             features, self._text.tensor[:batch, :text], counts[:, :batch]
         )
-        self.sampler.fill_prefix(tokens, counts[1, :batch], self._cache_for(batch, cameras), ops)
+        return self.sampler.fill_prefix(
+            tokens, counts[1, :batch], self._cache_for(batch, cameras), ops
+        )
 
-    def denoise(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
-        flow = Flow(*(buffer.tensor[:batch] for buffer in self._flow))
-        lengths, cache = self._counts.tensor[1, :batch], self._cache_for(batch, cameras)
-        self._actions[:batch] = self.sampler.denoise(flow, lengths, cache, ops, steps)
+    @abstractmethod
+    def generate(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
+        """The last stage, which is repeated while `unfinished`. `steps` cuts it short."""
 
-    def actions(self, count: int) -> Floats:
+    def unfinished(self, batch: int) -> bool:
+        return False
+
+    def usual_work(self, items: Sequence[ModelInput]) -> float:
+        """What the last stage takes for a real observation, over what it took for these."""
+        return 1.0
+
+    @abstractmethod
+    def outputs(self, count: int) -> NDArray[Any]:
         """Waits for the stages before it."""
-        return self._actions[:count].to("cpu", copy=True).numpy()
+
+    def witness(self, count: int) -> Floats:
+        """As the plain path's."""
+        return self.outputs(count)
+
+    @abstractmethod
+    def _other_values(self, item: ModelInput) -> Iterable[Any]: ...
 
     def _slots(self, cameras: int) -> int:
         # Room for the longest text, so that all text lengths share one denoising graph.
         slots = self.sampler.suffix_slots + cameras * self._image_tokens + self._longest_text
-        return -(-slots // 8) * 8
+        return -(-(slots + self.sampler.room) // 8) * 8
 
     def _cache_for(self, batch: int, cameras: int) -> Tensor:
         depth, pair, _, _, head_dim = self._cache.shape

@@ -10,13 +10,9 @@ DOES_NOT_FIT = OutOfResources
 
 
 def supports(sizes: ModelSizes) -> bool:
-    powers_of_two = (sizes.language.width, sizes.expert.width, sizes.expert.head_dim)
-    multiples = (
-        *powers_of_two,
-        sizes.language.mlp_width,
-        sizes.expert.mlp_width,
-        sizes.action_width,
-    )
+    gemmas = [gemma for gemma in (sizes.language, sizes.expert) if gemma]
+    powers_of_two = [n for gemma in gemmas for n in (gemma.width, gemma.head_dim)]
+    multiples = (*powers_of_two, *(gemma.mlp_width for gemma in gemmas), sizes.action_width)
     return all(n.bit_count() == 1 for n in powers_of_two) and all(n % 16 == 0 for n in multiples)
 
 

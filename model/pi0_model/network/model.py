@@ -1,4 +1,4 @@
-"""The parameters of π0 and π0.5, and what the expert derives from the flow time."""
+"""The parameters of the three policies, and what the expert derives from the flow time."""
 
 import math
 from typing import NamedTuple
@@ -44,23 +44,42 @@ def embed_time(time: Tensor, width: int, min_period: float, max_period: float) -
     return torch.cat([angles.sin(), angles.cos()], dim=-1).float()
 
 
-class Pi0(nn.Module):
+class PaliGemma(nn.Module):
     def __init__(self, sizes: ModelSizes) -> None:
         super().__init__()
         self.sizes = sizes
-        width, pi0 = sizes.expert.width, sizes.kind == "pi0"
         self.vision = Siglip(sizes.vision, sizes.language.width)
         self.embedding = nn.Parameter(torch.zeros(sizes.vocabulary, sizes.language.width))
-        self.language = Gemma(sizes.language, cache_only=True)
+        self.language = Gemma(sizes.language, cache_only=sizes.expert is not None)
+
+    def embed_text(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.embedding).float() * math.sqrt(self.sizes.language.width)
+
+
+class Pi0Fast(PaliGemma):
+    def __init__(self, sizes: ModelSizes) -> None:
+        super().__init__(sizes)
+        self.head = nn.Parameter(torch.zeros_like(self.embedding)) if sizes.own_head else None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.embedding if self.head is None else self.head
+        return F.linear(hidden.to(head.dtype), head)
+
+
+class Pi0(PaliGemma):
+    """π0 and π0.5."""
+
+    def __init__(self, sizes: ModelSizes) -> None:
+        super().__init__(sizes)
+        if sizes.expert is None:
+            raise ValueError(f"{sizes.kind} has no action expert")
+        width, pi0 = sizes.expert.width, sizes.kind == "pi0"
         self.expert = Gemma(sizes.expert, adaptive=not pi0)
         self.state_in = nn.Linear(sizes.state_width, width) if pi0 else None
         self.action_in = nn.Linear(sizes.action_width, width)
         self.time_in = nn.Linear(2 * width if pi0 else width, width)
         self.time_out = nn.Linear(width, width)
         self.action_out = nn.Linear(width, sizes.action_width)
-
-    def embed_text(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.embedding).float() * math.sqrt(self.sizes.language.width)
 
     def condition_on(self, time_embedding: Tensor) -> TimeCondition:
         weight, bias = self.action_in.weight, self.action_in.bias
@@ -78,3 +97,6 @@ class Pi0(nn.Module):
         if self.sizes.kind == "pi05":
             return tokens
         return ops.project(F.silu(tokens), self.time_out.weight, self.time_out.bias)
+
+
+Model = Pi0 | Pi0Fast

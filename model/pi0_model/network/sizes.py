@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-PolicyKind = Literal["pi0", "pi05"]
+PolicyKind = Literal["pi0", "pi05", "pi0_fast"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class ModelSizes:
     kind: PolicyKind
     vision: VisionSizes
     language: GemmaSizes
-    expert: GemmaSizes
+    expert: GemmaSizes | None  # π0-FAST has none, and so no action or state width either
     vocabulary: int
     action_width: int
     state_width: int  # 0 for π0.5, whose state is in the prompt
+    own_head: bool = False  # π0-FAST's logits come from a second table, not the embedding

@@ -31,7 +31,7 @@ def collate(examples: Sequence[Example], transforms: Transforms, device: torch.d
     unused_noise = np.zeros(transforms.noise_shape, np.float32)
     items = [_prepare(example, transforms, unused_noise) for example in examples]
     actions = [
-        transforms.training_target(np.asarray(example.actions, np.float32), item.robot_state)
+        transforms.training_target(np.asarray(example.actions, np.float32), item.anchor)
         for example, item in zip(examples, items, strict=True)
     ]
     return stack(items, np.stack(actions), transforms.sizes.vision.tokens, device)

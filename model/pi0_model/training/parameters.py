@@ -29,8 +29,11 @@ def new_model(sizes: ModelSizes, seed: int = 0) -> Pi0:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = Pi0(sizes)
+        for name, weight in model.named_parameters():
+            if name.endswith(("qkv.weight", "last_kv.weight", "projector.weight")):
+                nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
         nn.init.normal_(model.embedding, std=sizes.language.width**-0.5)
-        nn.init.normal_(model.vision.positions, std=0.2)
+        nn.init.normal_(model.vision.positions, std=0.4)
     return model
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from pi0_model.network.model import Pi0
+from pi0_model.network.model import Model, Pi0
 from pi0_model.passes import Passes
 from pi0_model.training.batches import Example, collate
 from pi0_model.training.loss import draw_for, flow_loss
@@ -33,9 +33,11 @@ class Options:
 
 
 def train(
-    model: Pi0, transforms: Transforms, batches: Iterable[Sequence[Example]], options: Options
+    model: Model, transforms: Transforms, batches: Iterable[Sequence[Example]], options: Options
 ) -> Iterator[float]:
     """Change `model` in place, one step for each loss that is taken from the result."""
+    if not isinstance(model, Pi0):
+        raise ValueError("only pi0 and pi05 can be trained here")
     if model.embedding.dtype != torch.float32:
         raise ValueError("load the model in float32: bfloat16 weights would round updates away")
     generator = torch.Generator().manual_seed(options.seed)
