@@ -36,13 +36,15 @@ def arguments_for(batch, tokens, width, mlp_width):
 
     rows, vector = batch * tokens, torch.empty(width)
     cache, residual = half(2, batch, 872, 256), torch.empty(rows, width)
-    return {
+    arguments = {
         "project_qkv": (half(rows, width), half(2560, width), torch.empty(rows, 2, 128), cache),
         "attend": (half(rows, 2048), cache, None, torch.empty(batch, dtype=torch.int64)),
         "gated_mlp": (half(rows, width), half(2 * mlp_width, width)),
         "close_branch": (half(rows, mlp_width), half(width, mlp_width), residual, *[vector] * 3),
         "project": (residual, torch.empty(width, width), vector),
     }
+    closing = half(width, 2048), *arguments["close_branch"][2:]
+    return arguments | {"close_attention": (*arguments["attend"], *closing)}
 
 
 triton.runtime.driver.set_active(AbsentDriver())

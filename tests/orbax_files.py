@@ -20,7 +20,11 @@ def create_arrays(folder, shapes, chunks, *, dtype="float32", zarr3=False, ocdbt
         key = ".".join(paths[name]) + "/"
         store = {"driver": "file", "path": f"{folder}/{key}"}
         if ocdbt:
-            store = {"driver": "ocdbt", "base": f"file://{folder}/", "path": key}
+            store = {
+                "driver": "ocdbt",
+                "base": {"driver": "file", "path": f"{folder}/"},
+                "path": key,
+            }
         spec = {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}
         if not zarr3:
             spec["metadata"] = {"compressor": {"id": "zstd", "level": 1}}

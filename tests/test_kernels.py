@@ -10,16 +10,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pi0_model.network import ops
-from pi0_model.network.gemma import rope_frequencies, rope_table
+from pi0_model.network.gemma import Block, Span, rope_frequencies, rope_table
+from pi0_model.network.sizes import GemmaSizes
 
 os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton", reason="Triton is published for Linux only")
 
-from pi0_model.kernels import launch
+from pi0_model.engine.tuning import fastest, with_kernels
+from pi0_model.kernels import launch, tiles
 from pi0_model.kernels.launch import Tile
 
 HEADS, HEAD_DIM, WIDTH = 8, 32, 64
@@ -54,6 +58,45 @@ def test_attend_with_ragged_lengths(splits, first):
     cache, end = torch.randn(2, 3, 120, HEAD_DIM)[:, :, 9:110], torch.tensor([101, 41, 64])
     actual = launch.attend(Tile(32, 0, 16, 2, splits=splits), queries, cache, first, end)
     close(actual, ops.attend(queries, cache, first, end))
+
+
+@pytest.mark.parametrize("splits", [1, 3, 16])
+def test_close_attention_with_ragged_lengths(splits):
+    queries, first = torch.randn(3 * 6, HEADS * HEAD_DIM), torch.tensor([0, 0, 0, 0, 0, 40])
+    attending = queries, torch.randn(2, 3, 101, HEAD_DIM), first, torch.tensor([101, 41, 64])
+    closing = torch.randn(WIDTH, HEADS * HEAD_DIM), torch.randn(18, WIDTH), *torch.randn(3, WIDTH)
+    pair = Tile(64, 0, 16, 2, splits=splits), Tile(16, 32, 16, 2)
+    expected = ops.close_branch(ops.attend(*attending), *closing)
+    close(launch.close_attention(pair, *attending, *closing), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 8, 16])
+def test_a_full_size_expert_layer_is_seven_kernels_and_nothing_else(batch, monkeypatch):
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not (op.is_view or "empty" in op.name()):
+                launched.append(op.name())
+            return op(*args, **(kwargs or {}))
+
+    launched = []
+    for name, program in vars(launch.programs).items():
+        if hasattr(program, "run"):
+            monkeypatch.setattr(program, "run", lambda *_, name=name, **__: launched.append(name))
+    kernels = with_kernels(ops.PLAIN, {op: t[0] for op, t in tiles.for_expert(batch).items()})
+    with torch.device("meta"):
+        block, x = Block(GemmaSizes(1024, 18, 4096, 8, 256)), torch.empty(batch * 50, 1024)
+        span = Span(torch.empty(len(x), 2, 128), None, torch.empty(batch, dtype=torch.int64))
+        norms, cache = [ops.Modulation(*torch.empty(3, 1024))] * 3, torch.empty(2, batch, 872, 256)
+    with Counter():
+        block(x, x, norms, cache, span, kernels)
+    assert len(launched) == 7 and all(hasattr(launch.programs, name) for name in launched)
+
+
+def test_tuning_keeps_only_what_is_faster():
+    def cost(choice):
+        return 9 + {None: 0, "a": 1, "b": -1}[choice["x"]] + (np.inf if choice["y"] else 0)
+
+    assert fastest(cost, {"x": ["a", "b"], "y": ["wrong"]}) == {"x": "b", "y": None}
 
 
 @pytest.mark.parametrize("tile", [Tile(64, 64, 128, 4), Tile(16, 32, 16, 2)])

@@ -14,8 +14,9 @@ from benchmarks import full_size
 from pi0_model.checkpoint.layout import infer_sizes, parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import in_our_layout
 from pi0_model.checkpoint.weights import build_model
-from pi0_model.engine.buckets import Bucket
+from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.last_stages import workspace_for
+from pi0_model.engine.quantize import to_fp8
 from pi0_model.errors import SetupError
 from pi0_model.network.ops import PLAIN
 from tests import reference
@@ -56,10 +57,14 @@ def test_every_full_size_tensor_is_accounted_for(kind):
     assert sum(parameter.numel() for parameter in model.parameters()) == stored
 
 
-def test_full_size_work_is_the_minimum_and_never_reads_the_device(editable):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_full_size_work_is_the_minimum_and_never_reads_the_device(editable, fp8):
     """On the meta device, any read of a value on the host raises."""
-    bucket = Bucket(batch=1, cameras=3, text=20)
-    workspace = workspace_for(full_size_model("pi0")[1], editable().open().recipe, bucket)
+    model, recipe = full_size_model("pi0")[1], editable().open().recipe
+    if fp8:
+        to_fp8(model)
+    bucket = Buckets.covering(recipe, 1).nearest(batch=1, cameras=3, tokens=20)
+    workspace, padding = workspace_for(model, recipe, bucket), (768 + bucket.text) / (768 + 20)
     teraflops = []
     for stage in (
         lambda: workspace.vision(3),
@@ -69,7 +74,8 @@ def test_full_size_work_is_the_minimum_and_never_reads_the_device(editable):
         with FlopCounterMode(display=False) as counter:
             stage()
         teraflops.append(counter.get_total_flops() / 1e12)
-    assert teraflops == pytest.approx([0.66, 3.04, 0.37], rel=0.03)
+    assert teraflops == pytest.approx([0.66, 3.04 * padding, 0.37], rel=0.03)
+    assert padding < 1.02
 
 
 @pytest.mark.parametrize("name", ["lerobot_pi0", "lerobot_pi05"])

@@ -21,14 +21,20 @@ def load_policy(settings: Settings) -> Policy:
     device = choose_device(settings.device)
     checkpoint = _open(settings)
     recipe = checkpoint.recipe
-    dtype = choose_dtype(settings.dtype, device, checkpoint.sizes)
+    dtype = choose_dtype(
+        "bfloat16" if settings.fp8 and settings.dtype == "auto" else settings.dtype,
+        device,
+        checkpoint.sizes,
+    )
     log.info("loading %s from %s: %s on %s", recipe.policy, checkpoint.folder, dtype, device)
     started = time.monotonic()
     model, fingerprint = checkpoint.load_model(device, dtype)
     log.info("weights loaded in %.1f s; fingerprint %s", time.monotonic() - started, fingerprint)
     if recipe.raw_units:
         log.warning("raw_units is set: states and actions are not in any robot's units")
-    engine = start_engine(model, recipe, compile=settings.compile, max_batch=settings.max_batch)
+    engine = start_engine(
+        model, recipe, compile=settings.compile, max_batch=settings.max_batch, fp8=settings.fp8
+    )
     return Policy(checkpoint.transforms(), engine, fingerprint)
 
 

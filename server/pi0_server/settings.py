@@ -58,6 +58,9 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="For the large matrix products. auto is bfloat16 where that is faster."
     )
+    fp8: bool = Field(
+        False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
+    )
     compile: bool | None = Field(
         None, description="Use torch.compile and CUDA graphs. Unset: on a GPU, but not on a CPU."
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pi0_model.network.ops import PLAIN, Ops
 
@@ -17,7 +18,7 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     _configure()
 
     def with_static_widths(*arguments: Any) -> Any:
-        for argument in arguments:
+        for argument in tree_leaves(arguments):
             if isinstance(argument, torch.Tensor) and argument.is_floating_point():
                 torch._dynamo.mark_static(argument, argument.ndim - 1)
         return function(*arguments)

@@ -40,7 +40,8 @@ def pack(*towers: nn.Module) -> None:
 
 def unpack(model: Model) -> None:
     for _, layer in _layers(*model.children()):
-        layer.weight = nn.Parameter(_take_weight(layer), requires_grad=False)
+        if isinstance(layer.weight, _GateAndUp) or getattr(layer.weight, "is_mkldnn", False):
+            layer.weight = nn.Parameter(_take_weight(layer), requires_grad=False)
 
 
 def _layers(*towers: nn.Module) -> Iterator[tuple[str, nn.Linear]]:

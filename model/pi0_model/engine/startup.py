@@ -13,6 +13,7 @@ from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.engine import Engine, Plan
 from pi0_model.engine.last_stages import workspace_for
 from pi0_model.engine.probes import probe_for, relative_error
+from pi0_model.engine.quantize import check_fp8, to_fp8
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Model, Pi0
 from pi0_model.network.ops import PLAIN, Ops
@@ -23,13 +24,19 @@ log = logging.getLogger(__name__)
 
 # Relative L2 of the normalised actions.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+FP8_TOLERANCE = 5e-2  # from the plain path in bfloat16
 
 
 def start_engine(
-    model: Model, recipe: Recipe, *, compile: bool | None = None, max_batch: int | None = None
+    model: Model,
+    recipe: Recipe,
+    *,
+    compile: bool | None = None,
+    max_batch: int | None = None,
+    fp8: bool = False,
 ) -> Engine:
     """Warm and checked. With `compile` unset, a path that fails gives way to a slower one."""
-    startup = Startup(model, recipe, max_batch)
+    startup = Startup(model, recipe, max_batch, fp8)
     *preferred, last = startup.plans(compile)
     for make_plan in preferred:
         try:
@@ -44,14 +51,18 @@ def start_engine(
 
 
 class Startup:
-    def __init__(self, model: Model, recipe: Recipe, max_batch: int | None = None) -> None:
-        self._model, self._recipe = model, recipe
+    def __init__(
+        self, model: Model, recipe: Recipe, max_batch: int | None = None, fp8: bool = False
+    ) -> None:
+        self._model, self._recipe, self._fp8 = model, recipe, fp8
+        if fp8:
+            check_fp8(model)
         self._on_gpu = model.embedding.is_cuda
         if self._on_gpu:
             torch.cuda.set_device(model.embedding.device)
         # Kernels and packed weights have no backward pass.
         self._needs_gradients = recipe.rtc_mode == "exact"
-        self._tolerance = TOLERANCE[model.embedding.dtype]
+        self._tolerance = FP8_TOLERANCE if fp8 else TOLERANCE[model.embedding.dtype]
         # One observation already fills a CPU, so a batch there only makes every robot wait.
         self.buckets = Buckets.covering(recipe, max_batch or (8 if self._on_gpu else 1))
         self._every = self.buckets.largest_first()
@@ -69,11 +80,13 @@ class Startup:
         }
         if not all(np.isfinite(actions).all() for actions in self._expected.values()):
             raise SetupError("the weights give actions that are not finite")
+        if fp8:
+            to_fp8(model)
 
     def plans(self, compile: bool | None) -> list[Callable[[], Plan]]:
         """What to try, fastest first."""
         eager = [self.eager]
-        if onednn.is_available(self.sampler.device, self.sampler.dtype):
+        if onednn.is_available(self.sampler.device, self.sampler.dtype) and not self._fp8:
             eager.insert(0, self.prepacked)
         if compile is False or (compile is None and not self._on_gpu):
             return list(eager)
@@ -129,7 +142,10 @@ class Startup:
 
     @torch.no_grad()
     def verified(self, make_plan: Callable[[], Plan]) -> Engine:
-        engine = Engine(self.workspace, self.buckets, make_plan())
+        plan = make_plan()
+        if self._fp8:
+            plan = replace(plan, name=f"{plan.name}, {'FP8' if self._on_gpu else 'emulated FP8'}")
+        engine = Engine(self.workspace, self.buckets, plan)
         worst = max(self._errors(engine))
         if worst > self._tolerance:
             raise SetupError(

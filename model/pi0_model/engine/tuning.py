@@ -1,5 +1,6 @@
 """Choosing, on this GPU, between each compiled operation and its Triton kernel's tiles."""
 
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pi0_model.engine.cuda_graphs import EventClock, capture
 from pi0_model.engine.probes import relative_error
 from pi0_model.engine.workspace import Workspace
 from pi0_model.kernels import launch, tiles
-from pi0_model.kernels.launch import Tile
+from pi0_model.kernels.tiles import Tiling
 from pi0_model.network.ops import Ops
 from pi0_model.transforms import ModelInput
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _REPLAYS = 3
 _WORTHWHILE = 0.995  # a smaller gain is noise, and would only make restarts differ
 
-Choice = Mapping[str, Tile | None]  # by operation; None is the compiled form
+Choice = Mapping[str, Tiling | None]  # by operation; None is the compiled or unfused form
 
 
 def with_kernels(compiled: Ops, choice: Choice) -> Ops:
@@ -27,7 +28,7 @@ def with_kernels(compiled: Ops, choice: Choice) -> Ops:
     return replace(compiled, **kernels)
 
 
-def fastest(cost: Callable[[Choice], float], candidates: Mapping[str, Sequence[Tile]]) -> Choice:
+def fastest(cost: Callable[[Choice], float], candidates: Mapping[str, Sequence[Tiling]]) -> Choice:
     """Coordinate descent. Kernels overlap with their neighbours, so each is timed among them."""
     starts: list[Choice] = [dict.fromkeys(candidates), {op: t[0] for op, t in candidates.items()}]
     best_cost, best = min(((cost(start), start) for start in starts), key=lambda trial: trial[0])
@@ -85,6 +86,6 @@ def tune(
             continue
         choice = fastest(partial(cost, stage), candidates)
         tuned[name, batch] = with_kernels(compiled, choice)
-        chosen = (f"{op} {tuple(tile) if tile else 'compiled'}" for op, tile in choice.items())
+        chosen = (f"{op} {json.dumps(tile) if tile else 'none'}" for op, tile in choice.items())
         log.info("kernels for %s at batch %d: %s", name, batch, ", ".join(chosen))
     return tuned

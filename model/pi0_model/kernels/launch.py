@@ -34,26 +34,51 @@ def project_qkv(tile: Tile, normed: Tensor, weight: Tensor, rope: Tensor, cache:
 
 
 def attend(tile: Tile, queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
+    partials, log_sums = _attend_in_splits(tile, queries, cache, first, end)
+    rows, splits, head_dim = partials.shape
+    if splits == 1:
+        return partials.view_as(queries)
+    attended = torch.empty_like(queries)
+    programs.merge_attention[(rows,)](
+        partials, log_sums, attended, splits, head_dim, next_power_of_2(tile.splits),
+        **_options(queries, warps=1),
+    )  # fmt: skip
+    return attended
+
+
+def close_attention(
+    tiles: tuple[Tile, Tile], queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor,
+    weight: Tensor, residual: Tensor, gate: Tensor | None, scale: Tensor, shift: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    attending, tile = tiles
+    attended, log_sums = _attend_in_splits(attending, queries, cache, first, end)
+    (rows, width), (_, splits, head_dim) = residual.shape, attended.shape
+    heads, columns = queries.shape[1] // head_dim, math.gcd(tile.columns, width)
+    partials = residual.new_empty(rows, heads, width)
+    programs.merge_and_project[cdiv(rows, tile.rows), width // columns, heads](
+        attended, log_sums, weight, partials, rows, splits,
+        heads, head_dim, width, next_power_of_2(attending.splits),
+        tile.rows, columns, math.gcd(tile.step, head_dim),
+        **_options(queries, tile.warps, tile.stages),
+    )  # fmt: skip
+    return _add_and_norm(partials, residual, gate, scale, shift, queries.dtype)
+
+
+def _attend_in_splits(
+    tile: Tile, queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor
+) -> tuple[Tensor, Tensor]:
     _, batch, slots, head_dim = cache.shape
     tokens, heads = len(queries) // batch, queries.shape[1] // head_dim
     steps = cdiv(slots, tile.splits * tile.step)
     splits, rows = cdiv(slots, steps * tile.step), batch * tokens * heads
-    attended = torch.empty_like(queries)
-    partials, log_sums = attended, None
-    if splits > 1:
-        partials = queries.new_empty(rows, splits, head_dim)
-        log_sums = queries.new_empty(rows, splits, dtype=torch.float32)
+    partials = queries.new_empty(rows, splits, head_dim)
+    log_sums = queries.new_empty(rows, splits, dtype=torch.float32)
     programs.attend[cdiv(tokens * heads, tile.rows), splits, batch](
         queries, cache, first, end, partials, log_sums, tokens, slots, steps, *cache.stride()[:2],
         heads, head_dim, steps == 1, tile.rows, tile.step,
         **_options(queries, tile.warps, tile.stages),
     )  # fmt: skip
-    if splits > 1:
-        programs.merge_attention[(rows,)](
-            partials, log_sums, attended, splits, head_dim, next_power_of_2(tile.splits),
-            **_options(queries, warps=1),
-        )  # fmt: skip
-    return attended
+    return partials, log_sums
 
 
 def gated_mlp(tile: Tile, normed: Tensor, weight: Tensor) -> Tensor:
@@ -85,10 +110,18 @@ def close_branch(
         tile.rows, columns, math.gcd(tile.step, branch_width // splits),
         **_options(branch, tile.warps, tile.stages),
     )  # fmt: skip
-    new_residual, normed = torch.empty_like(residual), branch.new_empty(rows, width)
+    return _add_and_norm(partials, residual, gate, scale, shift, branch.dtype)
+
+
+def _add_and_norm(
+    partials: Tensor, residual: Tensor, gate: Tensor | None, scale: Tensor, shift: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    rows, splits, width = partials.shape
+    new_residual, normed = torch.empty_like(residual), torch.empty_like(residual, dtype=dtype)
     programs.add_and_norm[(rows,)](
         partials, residual, gate, scale, shift, new_residual, normed,
-        width, splits, scale.ndim == 2, **_options(branch, warps=8),
+        width, splits, scale.ndim == 2, **_options(residual, warps=8),
     )  # fmt: skip
     return new_residual, normed
 

@@ -192,8 +192,7 @@ def attend(
         total * (1 / mass)[:, None],
         live[:, None],
     )
-    if log_sums is not None:
-        tl.store(log_sums + part, peak + tl.log2(mass), live)
+    tl.store(log_sums + part, peak + tl.log2(mass), live)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -210,3 +209,29 @@ def merge_attention(
     weights = tl.exp2(log_sum - tl.max(log_sum))
     merged = tl.sum(values * weights[:, None], 0) * (1 / tl.sum(weights))
     tl.store(attended + row * HEAD_DIM + dim, merged)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def merge_and_project(
+    attended, log_sums, weight, partials, rows, splits,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`merge_attention` inside `split_product`, which gives each head one part of its sum."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    head, split, k = tl.program_id(2), tl.arange(0, MOST_SPLITS), tl.arange(0, STEP)
+    part = (row[:, None] * HEADS + head) * splits + split[None, :]
+    used = (row < rows)[:, None] & (split < splits)[None, :]
+    _await_inputs(OVERLAP)
+    log_sum = tl.load(log_sums + part, used, _MASKED)
+    shares = tl.exp2(log_sum - tl.max(log_sum, 1)[:, None])
+    shares *= (1 / tl.sum(shares, 1))[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, HEAD_DIM, STEP):
+        values = attended + part[:, :, None] * HEAD_DIM + start + k[None, None, :]
+        merged = tl.sum(tl.load(values, used[:, :, None], 0.0) * shares[:, :, None], 1)
+        tile = tl.load(weight + (column[None, :] * HEADS + head) * HEAD_DIM + start + k[:, None])
+        total = tl.dot(merged.to(tile.dtype), tile, total, input_precision="tf32x3")
+    out = partials + (row[:, None] * HEADS + head) * WIDTH + column[None, :]
+    tl.store(out, total, (row < rows)[:, None])

@@ -66,10 +66,12 @@ class Block(nn.Module):
         """Takes and returns the residual stream with its norm, so that the two fuse."""
         attention, mlp, following = norms
         queries = ops.project_qkv(normed, self.qkv.weight, span.rope, cache)
-        attended = ops.attend(queries, cache, span.first, span.end)
-        x, normed = ops.close_branch(
-            attended, self.out.weight, x, attention.gate, mlp.scale, mlp.shift
-        )
+        attending = queries, cache, span.first, span.end
+        closing = self.out.weight, x, attention.gate, mlp.scale, mlp.shift
+        if ops.close_attention:
+            x, normed = ops.close_attention(*attending, *closing)
+        else:
+            x, normed = ops.close_branch(ops.attend(*attending), *closing)
         hidden = ops.gated_mlp(normed, self.gate_up.weight)
         return ops.close_branch(
             hidden, self.down.weight, x, mlp.gate, following.scale, following.shift

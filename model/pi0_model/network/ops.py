@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pi0_model.network import fp8
+
 NORM_EPS = 1e-6
 MASKED = -1e30  # finite, so that a row that sees nothing gives no NaN
 
@@ -27,7 +29,9 @@ class Modulation(NamedTuple):
     gate: Tensor | None = None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | fp8.Scaled, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, fp8.Scaled):  # only in Gemma, which has no biases
+        return fp8.linear(x, weight)
     if weight.is_mkldnn:  # prepacked by the engine for a CPU
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
@@ -76,10 +80,12 @@ def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) ->
     return attended.view_as(queries)
 
 
-def gated_mlp(normed: Tensor, weight: Tensor) -> Tensor:
+def gated_mlp(normed: Tensor, weight: Tensor | fp8.Scaled) -> Tensor | fp8.Scaled:
     """The MLP's first half. weight: the gate's rows, then the up projection's."""
     gate, up = linear(normed, weight).chunk(2, dim=-1)
-    return F.gelu(gate, approximate="tanh") * up
+    hidden = F.gelu(gate, approximate="tanh") * up
+    # Quantised here for the second half, so that it compiles into one pass with the activation.
+    return fp8.quantized(hidden) if isinstance(weight, fp8.Scaled) else hidden
 
 
 def close_branch(
@@ -102,9 +108,10 @@ class Ops:
 
     project_qkv: Callable[..., Tensor] = project_qkv
     attend: Callable[..., Tensor] = attend
-    gated_mlp: Callable[..., Tensor] = gated_mlp
+    gated_mlp: Callable[..., Tensor | fp8.Scaled] = gated_mlp
     close_branch: Callable[..., tuple[Tensor, Tensor]] = close_branch
     project: Callable[..., Tensor] = linear  # the float32 layers around each denoising step
+    close_attention: Callable[..., tuple[Tensor, Tensor]] | None = None  # attend and close_branch
 
 
 PLAIN = Ops()
