@@ -14,6 +14,7 @@ from hypothesis import settings
 from safetensors.torch import load_file, save_file
 
 from pi0_model.checkpoint.load import open_checkpoint
+from pi0_server.access import Access
 from pi0_server.loading import load_policy
 from pi0_server.server import Server
 from pi0_server.settings import Settings
@@ -99,8 +100,8 @@ def serve():
     loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
-    async def start(load, port):
-        server = Server()
+    async def start(load, port, access):
+        server = Server(access)
         await server.listen("127.0.0.1", port, 0, 0)
         server.task = asyncio.create_task(server.run(load))
         return server
@@ -110,9 +111,11 @@ def serve():
         await asyncio.wait([server.task])
 
     @contextlib.contextmanager
-    def serving(policy, port=0):
+    def serving(policy, port=0, access=None):
         load = policy if callable(policy) else lambda: policy
-        server = asyncio.run_coroutine_threadsafe(start(load, port), loop).result()
+        server = asyncio.run_coroutine_threadsafe(
+            start(load, port, access or Access()), loop
+        ).result()
         try:
             if not callable(policy):
                 wait_until(lambda: http_get(f"{server.metrics_url}/readyz")[0] == 200)

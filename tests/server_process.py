@@ -31,7 +31,7 @@ class ServerProcess:
         self.log = ""
         self._lines = queue.SimpleQueue()
         threading.Thread(target=self._follow, args=[echo], daemon=True).start()
-        self.address, self.http = self.wait_for(r"listening on (\S+), .* at (\S+)").groups()
+        self.address, self.http = self.wait_for(r"listening on (\S+), .* at ([^\s\"]+)").groups()
 
     def wait_for(self, pattern, timeout=600):
         while not (match := re.search(pattern, self.log)):

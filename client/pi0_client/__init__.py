@@ -2,12 +2,14 @@
 
 from pi0_client.client import AsyncPolicyClient, PolicyClient
 from pi0_client.controller import Controller, Statistics
+from pi0_client.credentials import Credentials
 from pi0_client.errors import (
     InferenceFailed,
     InvalidObservation,
     PolicyError,
     PolicyTimeout,
     ServerUnavailable,
+    Unauthorized,
 )
 from pi0_client.replies import Camera, Chunk, Description, Timings
 
@@ -16,6 +18,7 @@ __all__ = [
     "Camera",
     "Chunk",
     "Controller",
+    "Credentials",
     "Description",
     "InferenceFailed",
     "InvalidObservation",
@@ -25,4 +28,5 @@ __all__ = [
     "ServerUnavailable",
     "Statistics",
     "Timings",
+    "Unauthorized",
 ]

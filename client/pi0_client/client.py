@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from pi0_client.connection import Connection
+from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import PolicyError, PolicyTimeout, ServerUnavailable
 from pi0_client.observations import build_request, read_frames, read_state, set_randomness
 from pi0_client.replies import Chunk, Description, read_chunk
@@ -34,11 +35,13 @@ class PolicyClient:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
+        credentials: Credentials = ANONYMOUS,
         timeout: float = DEFAULT_TIMEOUT,
         bgr: bool = False,
         jpeg_quality: int | None = None,
     ) -> None:
         self._address = address
+        self._credentials = credentials
         self._timeout = timeout
         self._bgr = bgr
         self._jpeg_quality = jpeg_quality
@@ -102,7 +105,7 @@ class PolicyClient:
             if self._connection and not self._connection.broken:
                 return self._connection
             try:
-                self._connection = Connection(self._address, _left(deadline))
+                self._connection = Connection(self._address, self._credentials, _left(deadline))
             except ServerUnavailable:
                 self._closed.wait(min(_RETRY_SECONDS, _left(deadline)))
                 if _left(deadline) < _RETRY_SECONDS / 4:  # too little for a try to tell us more
@@ -118,11 +121,14 @@ class AsyncPolicyClient:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
+        credentials: Credentials = ANONYMOUS,
         timeout: float = DEFAULT_TIMEOUT,
         bgr: bool = False,
         jpeg_quality: int | None = None,
     ) -> None:
-        self._client = PolicyClient(address, timeout=timeout, bgr=bgr, jpeg_quality=jpeg_quality)
+        self._client = PolicyClient(
+            address, credentials=credentials, timeout=timeout, bgr=bgr, jpeg_quality=jpeg_quality
+        )
         # Its own threads: in the loop's shared pool, a few waiting robots would hold up the rest.
         self._threads = futures.ThreadPoolExecutor(thread_name_prefix="pi0-async")
 

@@ -9,7 +9,14 @@ from concurrent.futures import Future
 
 import grpc
 
-from pi0_client.errors import InvalidObservation, PolicyError, ServerFull, ServerUnavailable
+from pi0_client.credentials import Credentials
+from pi0_client.errors import (
+    InvalidObservation,
+    PolicyError,
+    ServerFull,
+    ServerUnavailable,
+    Unauthorized,
+)
 from pi0_client.replies import read_description
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import PolicyServiceStub
@@ -31,23 +38,34 @@ class Connection:
     """
 
     def __init__(
-        self, address: str, timeout: float, on_change: Callable[[], None] = lambda: None
+        self,
+        address: str,
+        credentials: Credentials,
+        timeout: float,
+        name: str | None = None,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self.address = address
         self.broken: PolicyError | None = None
         self.draining = False
         self.heard_at = time.monotonic()
         self._on_change = on_change
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._round_trip_ms, metadata = 0.0, credentials.metadata()
+        self._channel = credentials.channel(address, name or address, [*_CHANNEL_OPTIONS])
         try:
-            described = PolicyServiceStub(self._channel).Describe(pb.DescribeRequest(), timeout)
+            described = PolicyServiceStub(self._channel).Describe(
+                pb.DescribeRequest(), timeout, metadata
+            )
         except grpc.RpcError as error:
             self._channel.close()
+            # Only here: a stream that loses its token may yet get in again with a new one.
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise Unauthorized(f"{address} refused this robot: {error.details()}") from None
             raise self._failure(error) from None
         self.description = read_description(described)
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._waiting: dict[int, Future[pb.InferResponse]] = {}
+        self._waiting: dict[int, tuple[Future[pb.InferResponse], float]] = {}
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         # The stub would serialise each request again, after `send` has, to learn its size.
         infer: grpc.StreamStreamMultiCallable[bytes, pb.InferResponse] = (
@@ -55,11 +73,12 @@ class Connection:
                 "/pi0.v1.PolicyService/Infer", None, pb.InferResponse.FromString
             )
         )
-        self._responses = infer(iter(self._outbox.get, None))
+        self._responses = infer(iter(self._outbox.get, None), metadata=metadata)
         threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
 
     def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
         request.request_id = next(self._ids)
+        request.report.round_trip_ms, self._round_trip_ms = self._round_trip_ms, 0.0
         message = request.SerializeToString()
         if len(message) > (limit := self.description.max_message_bytes):
             raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
@@ -67,7 +86,7 @@ class Connection:
         with self._lock:
             if self.broken:
                 raise self.broken
-            self._waiting[request.request_id] = reply
+            self._waiting[request.request_id] = reply, time.monotonic()
             self._outbox.put(message)
         return reply
 
@@ -80,7 +99,7 @@ class Connection:
         self._outbox.put(None)
         self._responses.cancel()
         self._channel.close()
-        for reply in waiting.values():
+        for reply, _ in waiting.values():
             reply.set_exception(self.broken)
         self._on_change()
 
@@ -105,8 +124,10 @@ class Connection:
             self.draining = True
             self._on_change()
         with self._lock:
-            reply = self._waiting.pop(response.request_id, None)
+            reply, sent_at = self._waiting.pop(response.request_id, (None, 0.0))
         if reply is not None:
+            if response.HasField("chunk"):
+                self._round_trip_ms = 1e3 * (self.heard_at - sent_at)
             reply.set_result(response)
 
     def _failure(self, error: grpc.RpcError) -> PolicyError:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from pi0_client.action_buffer import ActionBuffer, Actions
 from pi0_client.client import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
+from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import (
     InferenceFailed,
     PolicyError,
@@ -56,6 +57,7 @@ class Controller:
         addresses: str | Sequence[str] = DEFAULT_ADDRESS,
         hz: float = 50,
         *,
+        credentials: Credentials = ANONYMOUS,
         replan_after: int | None = None,
         stop_and_wait: bool = False,
         rtc: bool = True,
@@ -81,9 +83,10 @@ class Controller:
         self._id = uuid.uuid4().hex
         self._failures = 0
         self._counts = Statistics()
+        self._reported = 0, 0  # actions and starved ticks; only the link's thread uses it
         self._closed = False
         self._link = Link(
-            [a.strip() for a in addresses], self._declare, not allow_checkpoint_change
+            [a.strip() for a in addresses], credentials, self._declare, not allow_checkpoint_change
         )
 
     def step(self, images: Mapping[str, Any], state: ArrayLike, prompt: str) -> Actions | None:
@@ -219,6 +222,7 @@ class Controller:
         if connection := self._link.connection:  # another checkpoint may have another period
             buffer.replan_after = self._period(connection.description)
         frames, vector, ticket = self._copier.copy(images), read_state(state), buffer.issue(now)
+        starved = self._counts.starved_ticks
 
         def build(replica: Description) -> pb.InferRequest:
             """On the link's thread."""
@@ -230,6 +234,11 @@ class Controller:
             if self._rtc and len(ticket.leftover):
                 write_matrix(request.leftover.actions, ticket.leftover)
                 request.leftover.delay_steps = ticket.delay_steps
+            request.report.starved_ticks = starved - self._reported[1]
+            request.report.ticks = (
+                ticket.executed - self._reported[0] + request.report.starved_ticks
+            )
+            self._reported = ticket.executed, starved
             return request
 
         self._counts.requests += 1

@@ -21,6 +21,10 @@ class ServerFull(ServerUnavailable):
     """The server could not take this robot and keep its others on time."""
 
 
+class Unauthorized(PolicyError, PermissionError):
+    """The server wants a token, and this robot's is missing, wrong or revoked."""
+
+
 class PolicyTimeout(PolicyError, TimeoutError):
     """The server did not answer in time."""
 

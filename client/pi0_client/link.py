@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from pi0_client.action_buffer import Ticket
 from pi0_client.connection import Connection
+from pi0_client.credentials import Credentials
 from pi0_client.errors import InferenceFailed, PolicyError, ServerFull, ServerUnavailable
 from pi0_client.replicas import Directory, first_to_accept
 from pi0_client.replies import Chunk, Description, read_chunk
@@ -66,7 +67,11 @@ class Link:
     """
 
     def __init__(
-        self, addresses: Sequence[str], declare: Callable[[Description], pb.Join], pin: bool
+        self,
+        addresses: Sequence[str],
+        credentials: Credentials,
+        declare: Callable[[Description], pb.Join],
+        pin: bool,
     ) -> None:
         self.episode = 0
         self.replies: deque[Reply] = deque()
@@ -77,6 +82,7 @@ class Link:
         self.problem: PolicyError | None = None  # why the last search found nothing
 
         self._directory, self._declare, self._pin = Directory(addresses), declare, pin
+        self._credentials = credentials
         self._jobs: deque[Job] = deque(maxlen=1)
         self._sent: _Sent | None = None
         self._search: _Search | None = None
@@ -220,7 +226,8 @@ class Link:
 
     def _attempt(self, fewer_robots_than: int | None, address: str) -> Connection:
         """On a thread of its own."""
-        connection = Connection(address, _CONNECT_SECONDS, self._wake.set)
+        name = self._directory.name_of(address)
+        connection = Connection(address, self._credentials, _CONNECT_SECONDS, name, self._wake.set)
         try:
             self._check_suits(connection)
             if fewer_robots_than is not None and connection.description.robots >= fewer_robots_than:

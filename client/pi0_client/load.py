@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pi0_client import Chunk, Controller, PolicyClient, PolicyError
+from pi0_client import Chunk, Controller, Credentials, PolicyClient, PolicyError
+from pi0_client.credentials import ANONYMOUS
 
 STARVATION_LIMIT = 0.001
 _RAMP_TICKS = 25  # over which robots start, since a real fleet does not ask in unison
@@ -53,12 +54,13 @@ def run_load(
     seconds: float,
     *,
     frame: tuple[int, int] | None = None,
+    credentials: Credentials = ANONYMOUS,
     prompt: str = "pick up the cube",
     each_tick: Callable[[float], None] = lambda elapsed: None,
     **options: Any,
 ) -> Report:
     """`options` go to each Controller. One thread ticks them all, and starts them in turn."""
-    observation = _observation(addresses, frame)
+    observation = _observation(addresses, credentials, frame)
     latencies: list[float] = []
 
     def record(chunk: Chunk, seconds: float) -> None:
@@ -67,7 +69,9 @@ def run_load(
     with ExitStack() as stack:
         fleet = []
         for _ in range(robots):  # joined before the clock starts, and one by one like real robots
-            fleet.append(Controller(addresses, hz, on_chunk=record, **options))
+            fleet.append(
+                Controller(addresses, hz, credentials=credentials, on_chunk=record, **options)
+            )
             stack.enter_context(robot := fleet[-1])
             while not (robot.description or robot.statistics.problem):
                 time.sleep(0.001)
@@ -113,10 +117,14 @@ def most_robots(
     return holds, reports[max(holds, 1)]
 
 
-def _observation(addresses: Sequence[str], frame: tuple[int, int] | None) -> dict[str, Any]:
+def _observation(
+    addresses: Sequence[str], credentials: Credentials, frame: tuple[int, int] | None
+) -> dict[str, Any]:
     for address in addresses:
         try:
-            with PolicyClient(address, timeout=10 / len(addresses)) as client:
+            with PolicyClient(
+                address, credentials=credentials, timeout=10 / len(addresses)
+            ) as client:
                 description = client.describe()
             break
         except PolicyError:
@@ -146,7 +154,16 @@ def main() -> None:
     parser.add_argument("--prompt", default="pick up the cube")
     parser.add_argument("--search", action="store_true", help="for the most robots that it holds")
     parser.add_argument("--json", action="store_true", help="print one object, and nothing else")
+    security = parser.add_argument_group("credentials, as in docs/security.md")
+    names = "token_file", "ca", "certificate", "key", "server_name"
+    for name in names:
+        security.add_argument(f"--{name.replace('_', '-')}")
+    security.add_argument("--tls", action="store_true")
     arguments = parser.parse_args()
+    try:
+        credentials = Credentials(**{name: getattr(arguments, name) for name in (*names, "tls")})
+    except ValueError as error:
+        parser.error(str(error))
     if min(arguments.robots, arguments.hz, arguments.seconds, arguments.replan_after or 1) <= 0:
         parser.error("--robots, --hz, --seconds and --replan-after must be positive")
     logging.getLogger("pi0_client").setLevel(logging.ERROR)  # refusals are counted instead
@@ -155,6 +172,7 @@ def main() -> None:
         report = run_load(
             ",".join(arguments.addresses).split(","), robots, arguments.hz, arguments.seconds,
             frame=arguments.frame, prompt=arguments.prompt, replan_after=arguments.replan_after,
+            credentials=credentials,
         )  # fmt: skip
         print(report, file=sys.stderr if arguments.json else sys.stdout, flush=True)
         return report

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from pi0_client.connection import Connection
-from pi0_client.errors import PolicyError, ServerFull, ServerUnavailable
+from pi0_client.errors import PolicyError, ServerFull, ServerUnavailable, Unauthorized
 
 _HEAD_START = 0.05  # each attempt's, so that a frozen replica delays the search by no more
 _SECOND_TRY = 0.2
@@ -36,6 +36,9 @@ class Directory:
         found = list({address for addresses in self._known.values() for address in addresses})
         random.SystemRandom().shuffle(found)  # robots often seed the global generator alike
         return sorted(found, key=lambda address: address == last)
+
+    def name_of(self, address: str) -> str:
+        return next((name for name, known in self._known.items() if address in known), address)
 
     def _resolve(self, name: str) -> None:
         host, _, port = name.removeprefix("dns:///").rpartition(":")
@@ -80,7 +83,6 @@ def first_to_accept(addresses: Sequence[str], attempt: Callable[[str], Connectio
         while not isinstance(outcome, Connection):
             _, outcome = outcomes.get()
         return outcome
-    kind = (
-        ServerFull if any(isinstance(e, ServerFull) for e in errors.values()) else ServerUnavailable
-    )
+    found = {type(error) for error in errors.values()}
+    kind = next((kind for kind in (ServerFull, Unauthorized) if kind in found), ServerUnavailable)
     raise kind("; ".join(sorted(map(str, errors.values()))[:4]))

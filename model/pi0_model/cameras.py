@@ -5,7 +5,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pi0_model.errors import ObservationError
+from pi0_model.errors import CameraError
 from pi0_model.recipe import Camera
 
 _short = reprlib.Repr()
@@ -29,9 +29,9 @@ class CameraSlots:
         used = [camera for camera in self._cameras if camera.use != "ignored"]
         found: dict[str, str] = {}
 
-        def refuse(problem: str) -> ObservationError:
+        def refuse(problem: str) -> CameraError:
             expected = [camera.key for camera in used if camera.use != "empty"]
-            return ObservationError(
+            return CameraError(
                 f"{problem}: got {_short.repr(sent)}, but this checkpoint's cameras are "
                 f"{expected} (a key's last part is enough)"
             )

@@ -8,6 +8,24 @@ class SetupError(Exception):
 class ObservationError(ValueError):
     """An observation that the policy cannot answer rightly."""
 
+    cause = "request"  # one of a few words, for metrics
+
+
+class CameraError(ObservationError):
+    cause = "camera"
+
+
+class FrameError(ObservationError):
+    cause = "frame"
+
+
+class StateError(ObservationError):
+    cause = "state"
+
+
+class PromptError(ObservationError):
+    cause = "prompt"
+
 
 class InferenceError(RuntimeError):
     """The model ran, but its result must not move a robot."""

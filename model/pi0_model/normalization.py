@@ -9,6 +9,8 @@ from pi0_model.recipe import STATISTICS_FOR, Normalization, Statistics, Style
 
 Floats = NDArray[np.float32]
 
+_FAR_DEVIATIONS, _FAR_HALF_RANGES = 8, 4  # from the middle
+
 
 class Normalizer:
     def __init__(
@@ -34,6 +36,15 @@ class Normalizer:
             return x
         scaled: NDArray[Any] = (x - self._origin) / self._divisor
         return scaled if self._mode == "mean_std" else 2 * scaled - 1
+
+    def far_dimensions(self, y: NDArray[Any]) -> tuple[int, ...]:
+        """Those of a normalised vector that are far outside the training range."""
+        if self._mode == "identity":
+            return ()
+        limit = _FAR_DEVIATIONS if self._mode == "mean_std" else _FAR_HALF_RANGES
+        return tuple(
+            i for i, value in enumerate(y.tolist()) if abs(value) > limit and not self._flat[i]
+        )
 
     def to_robot(self, y: NDArray[Any]) -> NDArray[Any]:
         if self._mode == "identity":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_model.errors import ObservationError
+from pi0_model.errors import PromptError
 from pi0_model.recipe import Recipe
 from pi0_model.tokenizer import Tokenizer
 
@@ -24,16 +24,16 @@ class Prompts:
         """`state` is normalised."""
         recipe = self._recipe
         if (size := len(prompt.encode())) > MAX_PROMPT_BYTES:
-            raise ObservationError(f"the prompt has {size} bytes; the limit is {MAX_PROMPT_BYTES}")
+            raise PromptError(f"the prompt has {size} bytes; the limit is {MAX_PROMPT_BYTES}")
         tokens = self._whole(prompt or recipe.default_prompt or "", state)
         if len(tokens) > recipe.max_prompt_tokens and not recipe.truncate_prompt:
             counted = "prompt and state take" if self._has_state else "the prompt takes"
-            raise ObservationError(
+            raise PromptError(
                 f"{counted} {len(tokens)} tokens; the limit is {recipe.max_prompt_tokens}. Shorten "
                 'the prompt, or serve with the recipe {"truncate_prompt": true} to cut off the end'
             )
         if max(tokens) >= self._vocabulary:
-            raise ObservationError("the prompt holds an added token that the model never had")
+            raise PromptError("the prompt holds an added token that the model never had")
         second_bos = tokens[: recipe.longest_text - recipe.max_prompt_tokens]
         return np.array(tokens[: recipe.max_prompt_tokens] + second_bos, np.int64)
 

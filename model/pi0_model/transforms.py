@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pi0_model import aloha
 from pi0_model.action_tokens import ActionTokenizer, Detokenizer
 from pi0_model.cameras import CameraSlots
-from pi0_model.errors import InferenceError, ObservationError
+from pi0_model.errors import InferenceError, ObservationError, StateError
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.normalization import Floats, Normalizer, constant_dimensions
 from pi0_model.prompts import Prompts
@@ -53,6 +53,7 @@ class ModelInput:
     noise: Floats  # [horizon, action width]
     anchor: NDArray[Any]  # the state that relative actions start from
     guide: Guide | None = None
+    far_state: tuple[int, ...] = ()  # dimensions far outside the training range
     stop_token: int = 0  # for π0-FAST
     forced_tokens: tuple[int, ...] = ()  # its first choices, when two paths are compared
 
@@ -121,6 +122,7 @@ class Transforms:
             noise=self._noise(noise, seed),
             anchor=anchor,
             guide=None if leftover is None else self._guide(leftover, delay, anchor),
+            far_state=self._state.far_dimensions(normalized),
             stop_token=(self._detokenizer and self._detokenizer.stop_token) or 0,
         )
 
@@ -179,12 +181,10 @@ class Transforms:
 
     def _check_state(self, state: Floats) -> None:
         if state.shape != (self.recipe.state_dim,):
-            raise ObservationError(
-                f"the state has {state.size} values, expected {self.recipe.state_dim}"
-            )
+            raise StateError(f"the state has {state.size} values, expected {self.recipe.state_dim}")
         for i, value in enumerate(state.tolist()):  # at this size, quicker than numpy
             if not abs(value) < _STATE_LIMIT:
-                raise ObservationError(
+                raise StateError(
                     f"the state is not finite at index {i}, or past {_STATE_LIMIT:g}: {value}"
                 )
 

@@ -306,6 +306,7 @@ class InferRequest(google.protobuf.message.Message):
     LEFTOVER_FIELD_NUMBER: builtins.int
     DEADLINE_MS_FIELD_NUMBER: builtins.int
     JOIN_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Any number that the client likes. The response repeats it."""
     @property
@@ -331,6 +332,8 @@ class InferRequest(google.protobuf.message.Message):
     @property
     def join(self) -> global___Join:
         """If set, this is no observation, and only request_id is read beside it."""
+    @property
+    def report(self) -> global___Report: ...
     def __init__(
         self,
         *,
@@ -343,15 +346,41 @@ class InferRequest(google.protobuf.message.Message):
         leftover: global___Leftover | None = ...,
         deadline_ms: builtins.float | None = ...,
         join: global___Join | None = ...,
+        report: global___Report | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "request_id", b"request_id", "seed", b"seed", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "report", b"report", "seed", b"seed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_deadline_ms", b"_deadline_ms"]) -> typing_extensions.Literal["deadline_ms"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["randomness", b"randomness"]) -> typing_extensions.Literal["noise", "seed"] | None: ...
 
 global___InferRequest = InferRequest
+
+@typing_extensions.final
+class Report(google.protobuf.message.Message):
+    """How the robot has fared since its last report, for the server's metrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKS_FIELD_NUMBER: builtins.int
+    STARVED_TICKS_FIELD_NUMBER: builtins.int
+    ROUND_TRIP_MS_FIELD_NUMBER: builtins.int
+    ticks: builtins.int
+    """Control ticks while it was in motion, and those of them on which it had no action."""
+    starved_ticks: builtins.int
+    round_trip_ms: builtins.float
+    """From sending its last request to receiving the chunk; 0 if there was none."""
+    def __init__(
+        self,
+        *,
+        ticks: builtins.int = ...,
+        starved_ticks: builtins.int = ...,
+        round_trip_ms: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["round_trip_ms", b"round_trip_ms", "starved_ticks", b"starved_ticks", "ticks", b"ticks"]) -> None: ...
+
+global___Report = Report
 
 @typing_extensions.final
 class Leftover(google.protobuf.message.Message):

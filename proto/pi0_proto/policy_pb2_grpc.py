@@ -7,7 +7,8 @@ from pi0_proto import policy_pb2 as pi0__proto_dot_policy__pb2
 
 class PolicyServiceStub(object):
     """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried.
+    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
     def __init__(self, channel):
@@ -30,7 +31,8 @@ class PolicyServiceStub(object):
 
 class PolicyServiceServicer(object):
     """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried.
+    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
     def Describe(self, request, context):
@@ -71,7 +73,8 @@ def add_PolicyServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class PolicyService(object):
     """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried.
+    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
     @staticmethod

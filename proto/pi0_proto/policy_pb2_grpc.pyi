@@ -9,7 +9,8 @@ import pi0_proto.policy_pb2
 
 class PolicyServiceStub:
     """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried.
+    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
     def __init__(self, channel: grpc.Channel) -> None: ...
@@ -29,7 +30,8 @@ class PolicyServiceStub:
 
 class PolicyServiceServicer(metaclass=abc.ABCMeta):
     """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried.
+    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
     @abc.abstractmethod

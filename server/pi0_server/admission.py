@@ -1,7 +1,7 @@
 """Whether one more robot can be kept on time, with all who are here. Pure logic, in seconds."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -45,6 +45,17 @@ class Admission:
             self.shortest_deadline = min(
                 (n.deadline for n in self._robots.values()), default=math.inf
             )
+
+    def occupancy(self, usual: Needs, most: int) -> tuple[int, int]:
+        """The robots here, and how many more like the busiest (or `usual`) fit. From any thread."""
+        robots = list(self._robots.values())
+        another = max(robots, key=lambda needs: needs.rate, default=usual)
+
+        def is_too_many(more: int) -> bool:
+            return not self._fits(robots + [another] * more)
+
+        limit = next((2**i for i in range(most.bit_length()) if is_too_many(2**i)), most + 1)
+        return len(robots), max(bisect_left(range(1, limit), True, key=is_too_many), not robots)
 
     def _fits(self, robots: list[Needs]) -> bool:
         cameras, tokens = max(n.cameras for n in robots), max(n.tokens for n in robots)

@@ -10,6 +10,8 @@ import uvloop
 from pydantic import ValidationError
 
 from pi0_model.errors import SetupError
+from pi0_server import logs
+from pi0_server.access import read_access
 from pi0_server.policy import Policy
 from pi0_server.server import serve
 from pi0_server.settings import Settings
@@ -25,21 +27,23 @@ def run() -> NoReturn:
         _exit(2, f"{'; '.join(problems)} (see --help)")
     # Huge pages for torch's large CPU tensors, which otherwise spend seconds in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("pi0_model", "pi0_server"):
-        logging.getLogger(package).setLevel(settings.log_level.upper())
+    logs.configure(settings.log_format, settings.log_level)
     try:
         if settings.check:
             from pi0_server.loading import check_checkpoint
 
+            read_access(settings)
             print(check_checkpoint(settings))
         else:
             uvloop.run(serve(partial(_load, settings), settings))
     except Exception as error:
         log.debug("the cause of the exit", exc_info=True)
-        _exit(
-            1, str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+        message = (
+            str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
         )
+        if settings.log_format == "json":
+            log.critical("%s", message)
+        _exit(1, None if settings.log_format == "json" else message)
     except KeyboardInterrupt:
         _exit(130)
     _exit(0)

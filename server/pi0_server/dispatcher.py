@@ -34,7 +34,10 @@ _Job = Job[tuple[ModelInput, Answer]]
 
 
 class Dispatcher:
-    def __init__(self, engine: Runner, engine_thread: Executor) -> None:
+    def __init__(
+        self, engine: Runner, engine_thread: Executor, on_busy: Callable[[float], None]
+    ) -> None:
+        self._on_busy = on_busy  # given the device's seconds for each batch
         self._engine = engine
         self._engine_thread = engine_thread
         self._loop = asyncio.get_running_loop()
@@ -103,6 +106,8 @@ class Dispatcher:
             self._timers.pop().cancel()
         self._overdue_at = math.inf
         self._start_next()  # first, so that the device does not wait for these replies
+        if result is not None:
+            self._on_busy(sum(result.times) / 1e3)
         for row, job in enumerate(batch):
             _, answer = job.payload
             if result is None:

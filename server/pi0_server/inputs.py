@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pi0_client.frames import resize
-from pi0_model.errors import ObservationError
+from pi0_model.errors import CameraError, FrameError, ObservationError
 from pi0_model.normalization import Floats
 from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput, Transforms
@@ -37,7 +37,7 @@ def read_request(
         raise ObservationError(f"{len(request.frames)} frames; the limit is {MAX_FRAMES}")
     cameras = transforms.cameras.match(frame.camera for frame in request.frames)
     if gone := [key for key in earlier_cameras if key not in cameras]:
-        raise ObservationError(
+        raise CameraError(
             f"the cameras {gone} were in this stream's earlier requests, but are missing now. "
             "To go on without them, open a new stream"
         )
@@ -76,12 +76,12 @@ def _read_matrix(matrix: pb.Matrix, what: str) -> Floats:
 def _read_frame(frame: pb.Frame, recipe: Recipe) -> NDArray[Any]:
     what, side = f"the frame of camera {frame.camera!r}", recipe.image_size
     if frame.WhichOneof("image") is None:
-        raise ObservationError(f"{what} has no image")
+        raise FrameError(f"{what} has no image")
     pixels = _read_raw(frame.raw, what) if frame.HasField("raw") else _decode(frame.encoded, what)
     if not frame.resized:
         return resize(pixels, side, recipe.image_resize)
     if max(pixels.shape[:2]) not in (side - 1, side):
-        raise ObservationError(
+        raise FrameError(
             f"{what} is marked as resized, but is {pixels.shape[0]}x{pixels.shape[1]}; its long "
             f"side should be {side}"
         )
@@ -92,7 +92,7 @@ def _read_raw(raw: pb.RawImage, what: str) -> NDArray[np.uint8]:
     check_frame_size(raw.height, raw.width, what)
     pixels = np.frombuffer(raw.rgb, np.uint8)
     if pixels.size != raw.height * raw.width * 3:
-        raise ObservationError(
+        raise FrameError(
             f"{what} has {pixels.size} bytes, expected {raw.height} x {raw.width} x 3 of 8-bit RGB"
         )
     return pixels.reshape(raw.height, raw.width, 3)
@@ -103,18 +103,16 @@ def _decode(data: bytes, what: str) -> NDArray[np.uint8]:
         with Image.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
             check_frame_size(image.height, image.width, what)  # from the header, before decoding
             if image.mode.startswith(("I", "F")):
-                raise ObservationError(f"{what} is 16-bit grey, such as depth; expected 8-bit RGB")
+                raise FrameError(f"{what} is 16-bit grey, such as depth; expected 8-bit RGB")
             return np.asarray(image.convert("RGB"))
-    except ObservationError:
+    except FrameError:
         raise
     except Image.DecompressionBombError:
-        raise ObservationError(f"{what} is past the limit of {MAX_FRAME_PIXELS} pixels") from None
+        raise FrameError(f"{what} is past the limit of {MAX_FRAME_PIXELS} pixels") from None
     except Exception as error:  # Pillow's decoders raise many kinds
-        raise ObservationError(f"{what} is not a whole JPEG or PNG file") from error
+        raise FrameError(f"{what} is not a whole JPEG or PNG file") from error
 
 
 def check_frame_size(height: int, width: int, what: str) -> None:
     if not 0 < height * width <= MAX_FRAME_PIXELS:
-        raise ObservationError(
-            f"{what} is {height}x{width}; the limit is 1 to {MAX_FRAME_PIXELS} pixels"
-        )
+        raise FrameError(f"{what} is {height}x{width}; the limit is 1 to {MAX_FRAME_PIXELS} pixels")

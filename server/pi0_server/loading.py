@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import fields
+from functools import partial
 
 import torch
 
@@ -35,7 +36,9 @@ def load_policy(settings: Settings) -> Policy:
     engine = start_engine(
         model, recipe, compile=settings.compile, max_batch=settings.max_batch, fp8=settings.fp8
     )
-    return Policy(checkpoint.transforms(), engine, fingerprint)
+    # The allocator's own count, which needs no call to the device.
+    device_bytes = partial(torch.cuda.memory_reserved, device) if device.type == "cuda" else int
+    return Policy(checkpoint.transforms(), engine, fingerprint, device_bytes)
 
 
 def check_checkpoint(settings: Settings) -> str:

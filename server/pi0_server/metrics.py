@@ -14,6 +14,8 @@ from pi0_proto import policy_pb2 as pb
 
 _STAGES = ("prepare", "queue", "vision", "prefix", "denoise", "total")
 _OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed")
+_CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams")
+_MOST_TICKS, _LONGEST_MS = 10**6, 3.6e6  # in one report
 _SECONDS = (
     *(0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),
     *(0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
@@ -35,6 +37,35 @@ class Metrics:
         self.deadlines_missed = Counter(
             "pi0_deadlines_missed", "Chunks that left after their deadline.", registry=registry
         )
+        self.spare_robots = Gauge(
+            "pi0_spare_robots", "How many more robots would be admitted.", registry=registry
+        )
+        self.robot_load = Gauge(
+            "pi0_robot_load",
+            "The share of its places for robots that are taken.",
+            registry=registry,
+        )
+        self.engine_seconds = Counter(
+            "pi0_engine_busy_seconds", "The device's time in batches.", registry=registry
+        )
+        self.device_memory = Gauge(
+            "pi0_device_memory_bytes", "GPU memory that torch holds.", registry=registry
+        )
+        self.far_states = Counter(
+            "pi0_states_out_of_range", "States far outside the training range.", registry=registry
+        )
+        self._ticks = Counter("pi0_robot_ticks", "Moving robots' ticks.", registry=registry)
+        self._starved_ticks = Counter(
+            "pi0_robot_starved_ticks", "Those that had no action.", registry=registry
+        )
+        self._round_trip = Histogram(
+            "pi0_round_trip_seconds", "From request to chunk, as robots measure it.",
+            buckets=_SECONDS, registry=registry,
+        )  # fmt: skip
+        refusals = Counter(
+            "pi0_refusals", "Refused requests and streams.", ["cause"], registry=registry
+        )
+        self.refusals = {cause: refusals.labels(cause) for cause in _CAUSES}
         self.undecodable = Counter(
             "pi0_undecodable_chunks", "π0-FAST generations that were no chunk.", registry=registry
         )
@@ -52,6 +83,13 @@ class Metrics:
             "pi0_batch_size", "The size of the batch that each chunk was in.",
             buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry,
         )  # fmt: skip
+
+    def add_report(self, report: pb.Report) -> None:
+        if 0 < report.ticks <= _MOST_TICKS:
+            self._ticks.inc(report.ticks)
+            self._starved_ticks.inc(min(report.starved_ticks, report.ticks))
+        if 0 < report.round_trip_ms <= _LONGEST_MS:
+            self._round_trip.observe(report.round_trip_ms / 1e3)
 
     def count(self, response: pb.InferResponse) -> None:
         outcome = str(response.WhichOneof("outcome"))

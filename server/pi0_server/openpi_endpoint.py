@@ -8,14 +8,16 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
-from websockets import CloseCode, ConnectionClosed, Request, Response
+import grpc
+from websockets import CloseCode, ConnectionClosed, Request, Response, State
 from websockets.asyncio.server import Server, ServerConnection, serve
 
 from pi0_proto import policy_pb2 as pb
 from pi0_server import openpi_messages
 from pi0_server.policy import MAX_MESSAGE_BYTES
 from pi0_server.service import PolicyService
-from pi0_server.stream import EndStream
+from pi0_server.stream import Caller, EndStream
+from pi0_server.tls import Tls
 
 _QUICK_BYTES = 2**20  # a larger message is unpacked on another thread
 _log = logging.getLogger("websockets.pi0")
@@ -26,10 +28,11 @@ class OpenpiEndpoint:
     def __init__(self, service: PolicyService) -> None:
         self._service = service
 
-    async def listen(self, host: str, port: int) -> Server:
+    async def listen(self, host: str, port: int, tls: Tls | None) -> Server:
         return await serve(
             self._serve_robot, host, port, process_request=self._answer_http, compression=None,
             max_size=MAX_MESSAGE_BYTES, max_queue=1, close_timeout=1, logger=_log,
+            ssl=tls.for_asyncio() if tls else None,
         )  # fmt: skip
 
     def _answer_http(self, connection: ServerConnection, request: Request) -> Response | None:
@@ -45,7 +48,17 @@ class OpenpiEndpoint:
             urlsplit(origin).netloc not in hosts for origin in request.headers.get_all("Origin")
         ):
             return connection.respond(HTTPStatus.FORBIDDEN, "other sites' pages are not served\n")
+        try:
+            self._identify(connection)
+        except EndStream as end:
+            return connection.respond(HTTPStatus.UNAUTHORIZED, f"{end.details}\n")
         return None
+
+    def _identify(self, connection: ServerConnection) -> Caller:
+        sent = connection.request.headers.get_all("Authorization") if connection.request else []
+        return self._service.identify(
+            "{}:{}".format(*connection.remote_address), next(iter(sent), None)
+        )
 
     async def _serve_robot(self, connection: ServerConnection) -> None:
         # openpi's client gives up on any refusal but a closed port, so it is kept waiting instead.
@@ -55,11 +68,15 @@ class OpenpiEndpoint:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
+        if connection.state is State.CLOSED:
+            return
         with contextlib.suppress(ConnectionClosed):
             try:
                 await self._converse(connection)
             except EndStream as end:
-                await connection.close(CloseCode.TRY_AGAIN_LATER, end.details)
+                revoked = end.code == grpc.StatusCode.UNAUTHENTICATED
+                code = CloseCode.POLICY_VIOLATION if revoked else CloseCode.TRY_AGAIN_LATER
+                await connection.close(code, end.details)
 
     async def _converse(self, connection: ServerConnection) -> None:
         transforms = self._service.available_fleet().policy.transforms
@@ -85,4 +102,4 @@ class OpenpiEndpoint:
             )
             answered.set()
 
-        await self._service.serve_stream(messages(), write, parse)
+        await self._service.serve_stream(self._identify(connection), messages(), write, parse)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pi0_client.frames import as_array, as_pixels
 from pi0_client.observations import read_state, write_frame
-from pi0_model.errors import ObservationError
+from pi0_model.errors import CameraError, ObservationError, PromptError, StateError
 from pi0_model.recipe import Recipe, StatePart
 from pi0_model.transforms import Transforms
 from pi0_proto import policy_pb2 as pb
@@ -98,13 +98,13 @@ def _prompt(observation: dict[Any, Any], recipe: Recipe) -> str:
     if isinstance(prompt, np.ndarray) and prompt.size == 1:
         prompt = prompt.item()
     if prompt is None:
-        raise ObservationError("the observation has no 'prompt', and this policy has no default")
+        raise PromptError("the observation has no 'prompt', and this policy has no default")
     if not isinstance(prompt, str | bytes):
-        raise ObservationError(f"the prompt must be text, not {type(prompt).__name__}")
+        raise PromptError(f"the prompt must be text, not {type(prompt).__name__}")
     try:
         return (prompt if isinstance(prompt, bytes) else prompt.encode()).decode()
     except UnicodeError as error:
-        raise ObservationError(f"the prompt is not UTF-8: {error}") from error
+        raise PromptError(f"the prompt is not UTF-8: {error}") from error
 
 
 def _state(observation: dict[Any, Any], recipe: Recipe) -> NDArray[np.float32]:
@@ -114,14 +114,10 @@ def _state(observation: dict[Any, Any], recipe: Recipe) -> NDArray[np.float32]:
     vectors = []
     for part in parts:
         if part.key not in observation:
-            raise ObservationError(
-                f"the observation has no {part.key!r}; it has {_keys(observation)}"
-            )
+            raise StateError(f"the observation has no {part.key!r}; it has {_keys(observation)}")
         vector = np.atleast_1d(as_array(observation[part.key], repr(part.key)))
         if vector.shape != (part.size,):
-            raise ObservationError(
-                f"{part.key!r} has shape {vector.shape}, expected ({part.size},)"
-            )
+            raise StateError(f"{part.key!r} has shape {vector.shape}, expected ({part.size},)")
         vectors.append(vector)
     return read_state(np.concatenate(vectors))
 
@@ -131,9 +127,9 @@ def _frames(observation: dict[Any, Any], transforms: Transforms) -> dict[str, An
     cameras, slots = transforms.recipe.cameras, transforms.cameras
     nested = observation.get("images", {})
     if not (isinstance(nested, dict) and all(isinstance(name, str) for name in nested)):
-        raise ObservationError("'images' must be a map from camera names to frames")
+        raise CameraError("'images' must be a map from camera names to frames")
     if len(nested) > MAX_FRAMES:
-        raise ObservationError(f"{len(nested)} frames; the limit is {MAX_FRAMES}")
+        raise CameraError(f"{len(nested)} frames; the limit is {MAX_FRAMES}")
     known = {name for camera in cameras for name in slots.names(camera)}
     frames = {name: value for name, value in observation.items() if name in known} | nested
     absent = (c for c in cameras if c.use in ("required", "optional"))

@@ -1,6 +1,8 @@
 """A loaded policy, and how it describes itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from pi0_model.engine.interface import Runner
 from pi0_model.prompts import MAX_PROMPT_BYTES
@@ -17,8 +19,10 @@ class Policy:
     transforms: Transforms
     engine: Runner
     fingerprint: str
+    device_bytes: Callable[[], int] = int  # from any thread
 
-    def describe(self) -> pb.DescribeResponse:
+    @cached_property
+    def description(self) -> pb.DescribeResponse:
         recipe = self.transforms.recipe
         return pb.DescribeResponse(
             policy=recipe.policy,

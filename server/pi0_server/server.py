@@ -15,6 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pi0_model.errors import SetupError
+from pi0_server.access import Access, read_access
 from pi0_server.dispatcher import Dispatcher
 from pi0_server.metrics import Metrics
 from pi0_server.openpi_endpoint import OpenpiEndpoint
@@ -43,9 +44,10 @@ _GRACE_SECONDS = 1.0
 class Server:
     """The ports answer from `listen` on, and say "not ready" until `run` has its policy."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access) -> None:
+        self._access = access
         self._metrics = Metrics()
-        self._service = PolicyService(self._metrics)
+        self._service = PolicyService(self._metrics, access)
         self._openpi: websockets.asyncio.server.Server | None = None
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(handlers=[self._service.handler()], options=_OPTIONS)
@@ -58,8 +60,14 @@ class Server:
     ) -> None:
         host = host.strip("[]")
         prefix = f"[{host}]" if ":" in host else host
+        wanted, tls, bind = f"{prefix}:{port}", self._access.tls, self._grpc
         try:
-            self.address = f"{prefix}:{self._grpc.add_insecure_port(f'{prefix}:{port}')}"
+            port = (
+                bind.add_secure_port(wanted, tls.for_grpc())
+                if tls
+                else bind.add_insecure_port(wanted)
+            )
+            self.address = f"{prefix}:{port}"
         except RuntimeError:
             raise SetupError(
                 f"cannot listen on {prefix}:{port}: the port is in use (choose another --port), "
@@ -74,12 +82,13 @@ class Server:
         self.metrics_url = f"http://{prefix}:{self._probes.server_port}"
         if openpi_port is not None:
             try:
-                self._openpi = await OpenpiEndpoint(self._service).listen(host, openpi_port)
+                self._openpi = await OpenpiEndpoint(self._service).listen(host, openpi_port, tls)
             except OSError as error:
                 raise SetupError(
                     f"cannot listen on {prefix}:{openpi_port}: {error.strerror} (see --openpi-port)"
                 ) from None
-            self.openpi_url = f"ws://{prefix}:{next(iter(self._openpi.sockets)).getsockname()[1]}"
+            openpi_port = next(iter(self._openpi.sockets)).getsockname()[1]
+            self.openpi_url = f"{'wss' if tls else 'ws'}://{prefix}:{openpi_port}"
             log.info("openpi's protocol is at %s", self.openpi_url)
         await self._set_ready(False)
         await self._grpc.start()
@@ -90,15 +99,12 @@ class Server:
         started = time.monotonic()
         # One thread owns compilation, graph capture and replay.
         engine_thread = ThreadPoolExecutor(1, "engine")
+        following = asyncio.create_task(self._service.follow_tokens())
         try:
             policy = await asyncio.wrap_future(engine_thread.submit(load))
             gc.freeze()  # or a full collection would walk torch's objects in mid-request
-            dispatcher = Dispatcher(policy.engine, engine_thread)
+            dispatcher = Dispatcher(policy.engine, engine_thread, self._metrics.engine_seconds.inc)
             self._service.open(policy, dispatcher)
-            described = policy.describe()
-            self._metrics.policy.info(
-                {label: getattr(described, label) for label in ("policy", "fingerprint", "engine")}
-            )
             await self._set_ready(True)
             log.info("ready on %s after %.1f s", self.address, time.monotonic() - started)
             await dispatcher.failure
@@ -106,6 +112,7 @@ class Server:
             self._probes.passing["/healthz"] = False
             raise
         finally:
+            following.cancel()
             await self._set_ready(False)
             if self._openpi:
                 self._openpi.close()
@@ -130,7 +137,7 @@ class Server:
 
 async def serve(load: Callable[[], Policy], settings: Settings) -> None:
     """Until SIGINT, or SIGTERM and the drain that follows it."""
-    server, terminated = Server(), asyncio.Event()
+    server, terminated = Server(read_access(settings)), asyncio.Event()
     await server.listen(settings.host, settings.port, settings.metrics_port, settings.openpi_port)
     running = asyncio.create_task(server.run(load))
 

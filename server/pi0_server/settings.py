@@ -74,9 +74,22 @@ class Settings(BaseSettings):
     openpi_port: int | None = Field(
         None, ge=0, le=65535, description="openpi's websocket protocol, usually 8000. Unset: off."
     )
+    token_file: Path | None = Field(
+        None, description="One token a line, after an optional name. Changes apply at once."
+    )
+    tls_cert: Path | None = Field(None, description="The server's certificate chain, as PEM.")
+    tls_key: Path | None = Field(None, description="Its private key.")
+    tls_client_ca: Path | None = Field(
+        None, description="Serve only robots whose certificates this authority signed."
+    )
+    allow_anonymous: bool = Field(
+        False, description="Listen beyond loopback with no tokens or client certificates."
+    )
+
     drain_seconds: float = Field(
         10, ge=0, description="After SIGTERM, how long robots get to move to another replica."
     )
+    log_format: Literal["text", "json"] = Field("text", description="json is one object a line.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug adds the traceback of a failed start."
     )

@@ -1,6 +1,7 @@
 """One robot's Infer stream: each request in, exactly one response out."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 # Past this many unwritten responses the stream is not read, so a slow reader holds up only itself.
 _MAX_UNANSWERED = 8
 _HEARTBEAT_SECONDS = 0.04
+_stream_numbers = itertools.count(1)
 
 Parse = Callable[[bytes], Awaitable[pb.InferRequest]]
 
@@ -36,6 +38,13 @@ class EndStream(Exception):
 
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         self.code, self.details = code, details
+
+
+@dataclass(frozen=True)
+class Caller:
+    peer: str
+    holder: str  # its token's name
+    authorization: str | None = field(repr=False)
 
 
 @dataclass
@@ -53,8 +62,11 @@ async def parse_protobuf(message: bytes) -> pb.InferRequest:
 
 
 class RobotStream:
-    def __init__(self, fleet: Fleet, parse: Parse) -> None:
-        self._fleet, self._parse = fleet, parse
+    def __init__(self, fleet: Fleet, caller: Caller, parse: Parse) -> None:
+        self._fleet, self.caller, self._parse = fleet, caller, parse
+        self._robot_id = f"stream-{next(_stream_numbers)}"  # until it joins under its own
+        self._logged: set[str] = set()
+        self._ending: EndStream | None = None
         self._cameras: Collection[str] = ()
         self._outgoing: asyncio.Queue[pb.InferResponse | EndStream | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(_MAX_UNANSWERED)
@@ -69,6 +81,8 @@ class RobotStream:
         reading.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         try:
             while (response := await self._outgoing.get()) is not None:
+                if self._ending:
+                    raise self._ending
                 if isinstance(response, EndStream):
                     raise response
                 await write(response)
@@ -79,7 +93,15 @@ class RobotStream:
         finally:
             reading.cancel()
             self._fleet.dispatcher.leave(self)
-            self._fleet.joined.discard(self)
+            if self in self._fleet.joined:
+                self._fleet.joined.remove(self)
+                self._log(logging.INFO, "a robot left")
+
+    def end(self, reason: EndStream) -> None:
+        """Ahead of any response that has not left yet."""
+        self._ending = reason
+        self._outgoing.put_nowait(reason)
+        self._log(logging.WARNING, f"ending a stream: {reason.details}")
 
     def drain(self) -> None:
         """A robot that has joined is told to move. Any other stream ends once it is idle."""
@@ -103,13 +125,18 @@ class RobotStream:
         self._beat_later()
         try:
             request = await self._parse(message)
+            self._fleet.metrics.add_report(request.report)
             if request.HasField("join"):
                 return self._join(request)
             read = partial(read_request, request, transforms, self._cameras)
             quick = is_quick(request, transforms.recipe.image_size)
             item, self._cameras = read() if quick else await asyncio.to_thread(read)
         except Exception as error:
-            return self._respond(_refusal(request.request_id, error))
+            return self._refuse(request.request_id, error)
+        if item.far_state:
+            self._fleet.metrics.far_states.inc()
+            far = f"the state is far outside the training range at {list(item.far_state)}"
+            self._log_once("units", f"{far}; check its units", request.request_id)
         response = pb.InferResponse(request_id=request.request_id)
         response.chunk.timings.prepare_ms = 1e3 * (time.monotonic() - arrived)
         response.chunk.masked_cameras.extend(
@@ -144,6 +171,8 @@ class RobotStream:
             details = "it is full: with one more robot, some would be late"
             return self._respond(EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details))
         fleet.joined.add(self)
+        self._robot_id = needs.robot_id or self._robot_id
+        self._log(logging.INFO, "a robot joined")
         joined = pb.Joined(fingerprint=fleet.policy.fingerprint)
         self._respond(pb.InferResponse(request_id=request.request_id, joined=joined))
 
@@ -159,15 +188,13 @@ class RobotStream:
             response.superseded.SetInParent()
             return self._respond(response)
         if isinstance(outcome, InferenceError):
-            return self._respond(_refusal(response.request_id, outcome))
+            return self._refuse(response.request_id, outcome)
         fleet, chunk, timings = self._fleet, response.chunk, response.chunk.timings
         try:
             actions, chunk.zero_filled = fleet.policy.transforms.decode(outcome.actions)
             write_matrix(chunk.actions, fleet.policy.transforms.finish(item, actions))
         except Exception as error:
-            if isinstance(error, UndecodableError):
-                fleet.metrics.undecodable.inc()
-            return self._respond(_refusal(response.request_id, error))
+            return self._refuse(response.request_id, error)
         chunk.fingerprint, chunk.robots = fleet.policy.fingerprint, len(fleet.joined)
         timings.vision_ms, timings.prefix_ms, timings.denoise_ms = outcome.times
         timings.queue_ms, timings.batch_size = outcome.queue_ms, outcome.batch_size
@@ -196,15 +223,32 @@ class RobotStream:
             self._outgoing.put_nowait(pb.InferResponse(notice=pb.NOTICE_WORKING))
         self._beat_later()
 
+    def _refuse(self, request_id: int, error: Exception) -> None:
+        metrics, code, message = self._fleet.metrics, pb.ERROR_CODE_INVALID_OBSERVATION, str(error)
+        if isinstance(error, DecodeError):
+            cause, message = "request", "the message is not a pi0.v1.InferRequest"
+        elif isinstance(error, ObservationError | InvalidObservation):
+            cause = getattr(error, "cause", "frame")  # the client's own checks are of frames
+        else:
+            cause, code = "inference", pb.ERROR_CODE_INFERENCE_FAILED
+            if not isinstance(error, InferenceError):
+                log.error("request %d failed", request_id, exc_info=error)
+                message = "the server failed; see its log"
+        if cause in metrics.refusals:
+            metrics.refusals[cause].inc()
+        if isinstance(error, UndecodableError):
+            metrics.undecodable.inc()
+        self._log_once(cause, f"a request was refused: {message!r}", request_id)
+        self._respond(
+            pb.InferResponse(request_id=request_id, error=pb.Error(code=code, message=message))
+        )
 
-def _refusal(request_id: int, error: Exception) -> pb.InferResponse:
-    code, message = pb.ERROR_CODE_INVALID_OBSERVATION, str(error)
-    if isinstance(error, DecodeError):
-        request_id, message = 0, "the message is not a pi0.v1.InferRequest"
-    elif isinstance(error, InferenceError):
-        code = pb.ERROR_CODE_INFERENCE_FAILED
-    elif not isinstance(error, ObservationError | InvalidObservation):
-        log.error("request %d failed", request_id, exc_info=error)
-        code, message = pb.ERROR_CODE_INFERENCE_FAILED, "the server failed; see its log"
-    log.debug("request %d refused: %r", request_id, message)
-    return pb.InferResponse(request_id=request_id, error=pb.Error(code=code, message=message))
+    def _log_once(self, cause: str, message: str, request_id: int) -> None:
+        """A robot repeats its mistake on every request."""
+        level = logging.DEBUG if cause in self._logged else logging.WARNING
+        self._logged.add(cause)
+        self._log(level, message, request=request_id, cause=cause)
+
+    def _log(self, level: int, message: str, **fields: object) -> None:
+        who = {"robot": self._robot_id, "peer": self.caller.peer, "holder": self.caller.holder}
+        log.log(level, "%s", message, extra=who | fields)

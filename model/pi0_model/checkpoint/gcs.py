@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import logging
+import os
 import re
 import shutil
 import threading
@@ -32,6 +33,8 @@ def download(
     url: str, credentials: str, cache: Path, check: Callable[[Collection[str]], None]
 ) -> Path:
     """`check` sees the file names first. A folder that has changed gets a new cache entry."""
+    if credentials not in ("anon", "google_default") and not os.path.isfile(credentials):  # noqa: PTH113
+        raise SetupError("--bucket-credentials must be anon, google_default or the path of a file")
     prefix = url.removeprefix("gs://").strip("/").removesuffix("/params") + "/"
     versions = cache / "gs" / f"{Path(prefix).name}-{_digest(prefix)}"
     try:

@@ -138,10 +138,11 @@ def _download(url: str) -> Path:
     target = cache / f"tokenizer-{hashlib.sha256(url.encode()).hexdigest()[:16]}.model"
     if target.exists():
         return target
+    shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # a password or a signature must not be logged
     try:
         if huggingface_hub.is_offline_mode():
             raise SetupError("HF_HUB_OFFLINE is set")
-        log.info("downloading the tokenizer from %s", url)
+        log.info("downloading the tokenizer from %s", shown)
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             incoming = Path(scratch) / target.name
@@ -152,8 +153,9 @@ def _download(url: str) -> Path:
             tokenizer.load_tokenizer(incoming)  # a proxy's error page must not enter the cache
             incoming.replace(target)
     except (OSError, http.client.HTTPException, SetupError) as error:
+        reason = "a bad URL" if isinstance(error, http.client.InvalidURL) else error
         raise SetupError(
-            f"cannot download the tokenizer ({error}). On a machine with a network, fetch {url} "
+            f"cannot download the tokenizer ({reason}). On a machine with a network, fetch {shown} "
             "(it needs no account), copy it here and pass --tokenizer FILE"
         ) from error
     return target

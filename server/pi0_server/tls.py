@@ -1,0 +1,71 @@
+"""TLS for both endpoints. New connections use the files as they are now."""
+
+import logging
+import ssl
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from pi0_model.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Tls:
+    def __init__(self, certificate: Path, key: Path, client_ca: Path | None) -> None:
+        self._paths = [path.expanduser() for path in (certificate, key, client_ca) if path]
+        self._mutual = client_ca is not None
+        self._complaint = ""
+        self._files: list[bytes] = []
+        try:
+            self._load()
+        except OSError as error:
+            raise SetupError(self._problem(error)) from None
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        def configuration() -> grpc.ServerCertificateConfiguration:
+            self._refresh()
+            certificate, key, *client_ca = self._files
+            return grpc.ssl_server_certificate_configuration([(key, certificate)], *client_ca)
+
+        return grpc.dynamic_ssl_server_credentials(configuration(), configuration, self._mutual)
+
+    def for_asyncio(self) -> ssl.SSLContext:
+        def use_the_latest(connection: Any, *_: object) -> None:
+            self._refresh()
+            connection.context = self._context
+
+        listening = self._new_context()
+        listening.sni_callback = use_the_latest
+        # A resumed session would skip the check against an authority that has since been replaced.
+        listening.options |= ssl.OP_NO_TICKET
+        listening.num_tickets = 0
+        return listening
+
+    def _refresh(self) -> None:
+        try:
+            self._load()
+        except OSError as error:  # such as between the writes of a certificate and its key
+            if (problem := self._problem(error)) != self._complaint:
+                self._complaint = problem
+                log.error("%s; keeping the earlier ones", problem)
+
+    def _load(self) -> None:
+        if (files := [path.read_bytes() for path in self._paths]) != self._files:
+            self._context, self._files = self._new_context(), files
+
+    def _new_context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self._paths[0], self._paths[1], password="")
+        if self._mutual:
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(self._paths[2])
+        return context
+
+    @staticmethod
+    def _problem(error: OSError) -> str:
+        return (
+            "--tls-cert, --tls-key and --tls-client-ca must be readable PEM files, with an "
+            f"unencrypted key that matches the certificate ({error.strerror})"
+        )
