@@ -5,7 +5,7 @@ BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
 
-.PHONY: demo test lint benchmark stubs check-stubs check-floor
+.PHONY: demo test lint benchmark stubs check-stubs check-floor check-image pins
 
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
@@ -41,6 +41,18 @@ check-floor: .venv/dev-installed .venv-floor/installed
 	$(FLOOR)/pip install --quiet --constraint requirements/floor.txt .
 	! $(FLOOR)/python -c "import torch" 2>/dev/null
 	CLIENT_PYTHON=$(FLOOR)/python $(BIN)/pytest tests/test_install.py
+
+# The Dockerfile's own steps, without Docker. `python` must be 3.12, as in the image.
+check-image: .venv/dev-installed
+	rm -rf build/image
+	$(BIN)/python -m tests.deployment.image build/image
+
+# torch stays at the version that has run on a GPU.
+pins:
+	echo '# Every package in the image. `make pins` writes this file.' > docker/requirements.txt
+	echo torch==2.11.0 | uv pip compile pyproject.toml --extra server --constraints - --no-header \
+		--no-annotate --python-version 3.12 --python-platform x86_64-manylinux_2_28 \
+		>> docker/requirements.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

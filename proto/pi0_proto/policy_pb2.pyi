@@ -133,6 +133,8 @@ class _ErrorCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The same request would be refused again."""
     ERROR_CODE_INFERENCE_FAILED: _ErrorCode.ValueType  # 2
     """The server failed, or the model gave actions that are not finite, or tokens that are no chunk."""
+    ERROR_CODE_TOO_MANY_REQUESTS: _ErrorCode.ValueType  # 3
+    """Past Limits.max_requests_per_second."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper): ...
 
@@ -141,6 +143,8 @@ ERROR_CODE_INVALID_OBSERVATION: ErrorCode.ValueType  # 1
 """The same request would be refused again."""
 ERROR_CODE_INFERENCE_FAILED: ErrorCode.ValueType  # 2
 """The server failed, or the model gave actions that are not finite, or tokens that are no chunk."""
+ERROR_CODE_TOO_MANY_REQUESTS: ErrorCode.ValueType  # 3
+"""Past Limits.max_requests_per_second."""
 global___ErrorCode = ErrorCode
 
 @typing_extensions.final
@@ -270,6 +274,7 @@ class Limits(google.protobuf.message.Message):
     MAX_PROMPT_BYTES_FIELD_NUMBER: builtins.int
     MAX_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     MAX_STREAMS_FIELD_NUMBER: builtins.int
+    MAX_REQUESTS_PER_SECOND_FIELD_NUMBER: builtins.int
     max_message_bytes: builtins.int
     max_frame_pixels: builtins.int
     """Height times width, of one frame."""
@@ -278,6 +283,8 @@ class Limits(google.protobuf.message.Message):
     max_prompt_tokens: builtins.int
     """Counting what the server adds: for pi05 and pi0_fast, the state."""
     max_streams: builtins.int
+    max_requests_per_second: builtins.int
+    """On one stream, after a burst of as many."""
     def __init__(
         self,
         *,
@@ -286,8 +293,9 @@ class Limits(google.protobuf.message.Message):
         max_prompt_bytes: builtins.int = ...,
         max_prompt_tokens: builtins.int = ...,
         max_streams: builtins.int = ...,
+        max_requests_per_second: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["max_frame_pixels", b"max_frame_pixels", "max_message_bytes", b"max_message_bytes", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_tokens", b"max_prompt_tokens", "max_streams", b"max_streams"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["max_frame_pixels", b"max_frame_pixels", "max_message_bytes", b"max_message_bytes", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_tokens", b"max_prompt_tokens", "max_requests_per_second", b"max_requests_per_second", "max_streams", b"max_streams"]) -> None: ...
 
 global___Limits = Limits
 

@@ -14,7 +14,7 @@ from pi0_proto import policy_pb2 as pb
 
 _STAGES = ("prepare", "queue", "vision", "prefix", "denoise", "total")
 _OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed")
-_CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams")
+_CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams", "rate")
 _MOST_TICKS, _LONGEST_MS = 10**6, 3.6e6  # in one report
 _SECONDS = (
     *(0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),

@@ -12,6 +12,7 @@ from pi0_proto import policy_pb2 as pb
 MAX_MESSAGE_BYTES = 128 * 2**20  # five raw 4K frames
 MAX_FRAME_PIXELS = 4096 * 4096
 MAX_STREAMS = 1024
+MAX_REQUESTS_PER_SECOND = 1000
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Policy:
                 max_prompt_bytes=MAX_PROMPT_BYTES,
                 max_prompt_tokens=recipe.max_prompt_tokens,
                 max_streams=MAX_STREAMS,
+                max_requests_per_second=MAX_REQUESTS_PER_SECOND,
             ),
             engine=self.engine.name,
             rtc_mode=pb.RtcMode.Value(f"RTC_MODE_{recipe.rtc_mode.upper()}"),

@@ -1,9 +1,9 @@
 """Every setting, as a flag or as a PI0_* environment variable."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from pi0_model.recipe import RtcMode
@@ -17,8 +17,6 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(
         env_prefix="PI0_",
-        env_ignore_empty=True,
-        str_strip_whitespace=True,
         frozen=True,
         cli_prog_name="pi0-serve",
         cli_kebab_case=True,
@@ -93,3 +91,10 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug adds the traceback of a failed start."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_line_ends(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """An environment file from Windows leaves a carriage return on each value."""
+        stripped = {k: v.strip() if isinstance(v, str) else v for k, v in given.items()}
+        return {name: value for name, value in stripped.items() if value != ""}

@@ -19,9 +19,10 @@ from pi0_model.transforms import ModelInput
 from pi0_proto import policy_pb2 as pb
 from pi0_server.admission import Needs
 from pi0_server.dispatcher import Dispatcher, Outcome
+from pi0_server.guards import RateLimit, TooManyRequests, check_field_count
 from pi0_server.inputs import is_quick, read_request
 from pi0_server.metrics import Metrics
-from pi0_server.policy import Policy
+from pi0_server.policy import MAX_REQUESTS_PER_SECOND, Policy
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class Fleet:
 
 
 async def parse_protobuf(message: bytes) -> pb.InferRequest:
+    check_field_count(message)
     return pb.InferRequest.FromString(message)
 
 
@@ -65,6 +67,7 @@ class RobotStream:
     def __init__(self, fleet: Fleet, caller: Caller, parse: Parse) -> None:
         self._fleet, self.caller, self._parse = fleet, caller, parse
         self._robot_id = f"stream-{next(_stream_numbers)}"  # until it joins under its own
+        self._rate = RateLimit(MAX_REQUESTS_PER_SECOND)
         self._logged: set[str] = set()
         self._ending: EndStream | None = None
         self._cameras: Collection[str] = ()
@@ -125,6 +128,7 @@ class RobotStream:
         self._beat_later()
         try:
             request = await self._parse(message)
+            self._rate.take(arrived)
             self._fleet.metrics.add_report(request.report)
             if request.HasField("join"):
                 return self._join(request)
@@ -229,6 +233,7 @@ class RobotStream:
             cause, message = "request", "the message is not a pi0.v1.InferRequest"
         elif isinstance(error, ObservationError | InvalidObservation):
             cause = getattr(error, "cause", "frame")  # the client's own checks are of frames
+            code = pb.ERROR_CODE_TOO_MANY_REQUESTS if isinstance(error, TooManyRequests) else code
         else:
             cause, code = "inference", pb.ERROR_CODE_INFERENCE_FAILED
             if not isinstance(error, InferenceError):

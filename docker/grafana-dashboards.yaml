@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: pi0-serve
+    type: file
+    options: {path: /dashboards}

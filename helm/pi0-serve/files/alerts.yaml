@@ -1,0 +1,58 @@
+groups:
+  - name: pi0-serve
+    rules:
+      - alert: Pi0NoReplicaReady
+        expr: absent(pi0_ready{job="pi0-serve"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica takes new robots.
+      - alert: Pi0RobotsStarving
+        expr: >-
+          rate(pi0_robot_starved_ticks_total{job="pi0-serve"}[5m])
+          / rate(pi0_robot_ticks_total{job="pi0-serve"}[5m]) > 0.001
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Moving robots run out of actions. Compare the round trip with the server's time.
+      - alert: Pi0DeadlinesMissed
+        expr: >-
+          rate(pi0_deadlines_missed_total{job="pi0-serve"}[5m])
+          / ignoring (outcome) rate(pi0_requests_total{job="pi0-serve", outcome="chunk"}[5m]) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of chunks leave after their deadline.
+      - alert: Pi0FleetFull
+        expr: >-
+          sum(pi0_spare_robots{job="pi0-serve"}) == 0
+          and sum(rate(pi0_robots_refused_total{job="pi0-serve"}[5m])) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Robots are turned away. Add a replica.
+      - alert: Pi0InferenceFailing
+        expr: increase(pi0_requests_total{job="pi0-serve", outcome="inference_failed"}[5m]) > 2
+        labels: {severity: critical}
+        annotations:
+          summary: The model fails, or gives what is no action. See the replica's log.
+      - alert: Pi0RequestsRefused
+        expr: rate(pi0_refusals_total{job="pi0-serve"}[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A robot keeps being refused. The cause label says why.
+      - alert: Pi0StatesOutOfRange
+        expr: >-
+          rate(pi0_states_out_of_range_total{job="pi0-serve"}[5m])
+          / ignoring (outcome) rate(pi0_requests_total{job="pi0-serve", outcome="chunk"}[5m]) > 0.01
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A robot's state is far outside the training range. The log names it; check its units.
+      - alert: Pi0SlowEnginePath
+        expr: pi0_policy_info{job="pi0-serve", engine=~"eager.* on cuda.*"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU replica serves without compiled graphs. Its start-up log says why.

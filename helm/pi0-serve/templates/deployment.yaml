@@ -1,0 +1,147 @@
+{{- $v := .Values }}
+{{- if and $v.tls.clientCaSecret (not $v.tls.secret) }}
+{{- fail "tls.clientCaSecret needs tls.secret" }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "pi0.name" . }}
+  labels: {{- include "pi0.labels" . | nindent 4 }}
+spec:
+  {{- if not $v.autoscaling.enabled }}
+  replicas: {{ $v.replicas }}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "pi0.selector" . | nindent 6 }}
+  # An old pod is told to stop at once, and serves its robots until a new one takes them. If the
+  # new one has to wait for that pod's GPU, the drain runs out and the update still completes.
+  strategy:
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 1
+  progressDeadlineSeconds: {{ add $v.startupSeconds $v.drainSeconds 300 }}
+  template:
+    metadata:
+      labels: {{- include "pi0.labels" . | nindent 8 }}
+      annotations:
+        checksum/recipe: {{ toJson $v.recipe | sha256sum | quote }}
+        {{- with $v.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ include "pi0.name" . }}
+      automountServiceAccountToken: false
+      # A Service named pi0 would otherwise set PI0_PORT.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add $v.drainSeconds 15 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      {{- with $v.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      imagePullSecrets: {{ toJson $v.image.pullSecrets }}
+      nodeSelector: {{ toJson $v.nodeSelector }}
+      affinity: {{ toJson $v.affinity }}
+      tolerations: {{ toJson $v.tolerations }}
+      containers:
+        - name: server
+          image: {{ printf "%s:%s" $v.image.repository ($v.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ $v.image.pullPolicy }}
+          args:
+            - {{ include "pi0.argument" (printf "--checkpoint=%s" $v.checkpoint) }}
+            {{- with $v.config }}
+            - {{ include "pi0.argument" (printf "--config=%s" .) }}
+            {{- end }}
+            {{- if $v.recipe }}
+            - --recipe=/etc/pi0/recipe/recipe.json
+            {{- end }}
+            - --device={{ ternary "cuda" "cpu" $v.gpu }}
+            - --host=0.0.0.0
+            - --token-file=/etc/pi0/tokens/tokens
+            {{- if $v.tls.secret }}
+            - --tls-cert=/etc/pi0/tls/tls.crt
+            - --tls-key=/etc/pi0/tls/tls.key
+            {{- end }}
+            {{- if $v.tls.clientCaSecret }}
+            - --tls-client-ca=/etc/pi0/client-ca/ca.crt
+            {{- end }}
+            {{- if $v.openpi }}
+            - --openpi-port=8000
+            {{- end }}
+            - --drain-seconds={{ int $v.drainSeconds }}
+            - --log-format=json
+            {{- range $v.extraArgs }}
+            - {{ include "pi0.argument" . }}
+            {{- end }}
+          env: {{ toJson $v.env }}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: metrics, containerPort: 9464}
+            {{- if $v.openpi }}
+            - {name: openpi, containerPort: 8000}
+            {{- end }}
+          startupProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: {{ div $v.startupSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          {{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict $v.gpu }}
+          resources: {{ merge (deepCopy $v.resources) $gpu | toJson }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          # Never by subPath, which would hide a Secret's later changes.
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: tmp, mountPath: /tmp}
+            - {name: tokens, mountPath: /etc/pi0/tokens, readOnly: true}
+            {{- if $v.recipe }}
+            - {name: recipe, mountPath: /etc/pi0/recipe, readOnly: true}
+            {{- end }}
+            {{- if $v.tls.secret }}
+            - {name: tls, mountPath: /etc/pi0/tls, readOnly: true}
+            {{- end }}
+            {{- if $v.tls.clientCaSecret }}
+            - {name: client-ca, mountPath: /etc/pi0/client-ca, readOnly: true}
+            {{- end }}
+            {{- if $v.checkpointClaim }}
+            - {name: checkpoints, mountPath: /checkpoints, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: cache
+          {{- if $v.cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ quote $v.cacheClaim }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: tmp
+          emptyDir: {}
+        {{- range $name, $secret := dict "tokens" (include "pi0.tokenSecret" .) "tls" $v.tls.secret "client-ca" $v.tls.clientCaSecret }}
+        {{- if $secret }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote $secret }}, defaultMode: 0440}
+        {{- end }}
+        {{- end }}
+        {{- if $v.recipe }}
+        - name: recipe
+          configMap: {name: {{ include "pi0.name" . }}-recipe}
+        {{- end }}
+        {{- with $v.checkpointClaim }}
+        - name: checkpoints
+          persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
+        {{- end }}

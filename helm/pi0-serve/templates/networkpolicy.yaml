@@ -1,0 +1,16 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "pi0.name" . }}
+  labels: {{- include "pi0.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "pi0.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: {{ toJson .Values.networkPolicy.robots }}
+      ports: [{port: 50051}, {port: 8000}]
+    - from: {{ toJson .Values.networkPolicy.monitoring }}
+      ports: [{port: 9464}]
+{{- end }}

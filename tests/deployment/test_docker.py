@@ -1,0 +1,53 @@
+"""What can be checked of docker/ in seconds. `make check-image` runs the image's own steps."""
+
+import importlib.metadata
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import yaml
+from packaging.requirements import Requirement
+
+from pi0_client import Credentials, PolicyClient
+from tests.deployment import image
+from tests.deployment.tools import CHART, ROOT, run
+from tests.server_process import ServerProcess
+
+DOCKER = ROOT / "docker"
+
+
+def test_the_image_pins_what_the_server_needs():
+    pins = dict(re.findall(r"^([\w-]+)==(\S+)$", (DOCKER / "requirements.txt").read_text(), re.M))
+    for needed in map(Requirement, importlib.metadata.requires("pi0-serve")):
+        assert pins[needed.name] in needed.specifier, needed
+
+
+def test_compose_is_valid_and_its_server_starts_with_a_token(tmp_path):
+    files = "-f", DOCKER / "compose.yaml", "-f", DOCKER / "compose.gpu.yaml"
+    config = run(
+        "docker-compose", *files, "config", "--format", "json", env={"HOME": str(tmp_path)}
+    )
+    services = json.loads(config)["services"]
+    version = yaml.safe_load((CHART / "Chart.yaml").read_bytes())["appVersion"]
+    assert services["server"]["image"] == f"pi0-serve:{version}"
+    assert version == importlib.metadata.version("pi0-serve")
+    for service in services.values():
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        assert all(Path(v["source"]).exists() for v in service["volumes"] if v["type"] == "bind")
+
+    (tmp_path / "cache").mkdir()
+    variables = image.environment(tmp_path)
+    variables |= {k: image.under(tmp_path, v) for k, v in services["server"]["environment"].items()}
+    variables |= {
+        "PI0_HOST": "127.0.0.1",
+        "PI0_DEVICE": "cpu",
+        "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+    }
+    variables |= {f"PI0_{port}": "0" for port in ("PORT", "METRICS_PORT", "OPENPI_PORT")}
+    command = [part.replace("$$", "$") for part in services["server"]["entrypoint"]]
+    with ServerProcess(command=command, env=variables) as server:
+        credentials = Credentials(token_file=variables["PI0_TOKEN_FILE"])
+        with PolicyClient(server.address, credentials=credentials) as client:
+            assert client.describe().action_names == ("x", "y", "opening")

@@ -1,0 +1,53 @@
+"""Real programs, on loopback. `.ci/install-tools` installs them."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from tests import reference
+
+ROOT = reference.DATA.parents[1]
+CHART = ROOT / "helm/pi0-serve"
+
+
+def program(name):
+    found = shutil.which(name, path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    if not found:
+        give_up = pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip
+        give_up(f"{name} is not installed; see .ci/install-tools")
+    return found
+
+
+def run(name, *arguments, **options):
+    command = [program(name), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    if result.returncode:
+        raise RuntimeError(f"{name} failed: {result.stdout}{result.stderr}")
+    return result.stdout
+
+
+@contextlib.contextmanager
+def running(name, *arguments, folder):
+    with (folder / f"{name}.log").open("w") as log:
+        process = subprocess.Popen(
+            [program(name), *map(str, arguments)], stdout=log, stderr=log, cwd=folder
+        )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
