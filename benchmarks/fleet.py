@@ -35,7 +35,7 @@ def overhead() -> None:
     """The server's own cost. Controllers share its two cores, so bare streams find its ceiling."""
     request = wire.request_for(reference.cases("lerobot_pi0")["all_cameras"])
     request.ClearField("noise")
-    message, streams, seconds = request.SerializeToString(), 200, 10
+    message, seconds = request.SerializeToString(), 10
 
     async def robot(address: str, until: float) -> int:
         async with grpc.aio.insecure_channel(
@@ -50,7 +50,7 @@ def overhead() -> None:
                 chunks += (await call.read()).HasField("chunk")
             return chunks
 
-    async def flat_out(address: str) -> None:
+    async def flat_out(address: str, streams: int) -> None:
         started = time.monotonic()
         chunks = await asyncio.gather(*(robot(address, started + seconds) for _ in range(streams)))
         rate = sum(chunks) / (time.monotonic() - started)
@@ -59,8 +59,10 @@ def overhead() -> None:
         )
 
     with ServerProcess(command=modelled.command("zero")) as server:
-        print(f"zero-time engine, Controllers: {run_load([server.address], streams, HZ, 20)}")
-        asyncio.run(flat_out(server.address))
+        print(f"zero-time engine, Controllers: {run_load([server.address], 200, HZ, 20)}")
+        for streams in (40, 400):
+            asyncio.run(flat_out(server.address, streams))
+            print(f"the server's peak memory: {server.peak_memory_gib():.2f} GiB")
 
 
 def failover() -> None:

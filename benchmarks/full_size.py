@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shutil
 import zlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from pi0_model.checkpoint.layout import infer_sizes
+from pi0_model.checkpoint.load import Checkpoint
+from pi0_model.checkpoint.safetensors_file import in_our_layout
 from pi0_model.checkpoint.stored import Piece, StoredTensor
-from tests.reference import DATA, cases
+from tests.reference import DATA, cases, open_reference
 
 # 20 tokens in the stand-in tokenizer, with BOS and π0's newline.
 PROMPT = "pick up the small red cube from the left drawer and place it next to the wooden bowl"
@@ -33,6 +38,22 @@ def stored_tensors(kind: str, device: str = "cpu") -> list[StoredTensor]:
         )
         for name, entry in listing.items()
     ]
+
+
+def in_memory(kind: str, device: str, layers: int | None = None) -> Checkpoint:
+    """The reference checkpoint's recipe, on full-size weights or on their first `layers`."""
+    kept = [
+        tensor
+        for tensor in stored_tensors(kind, device)
+        if not (
+            layers
+            and (layer := re.search(r"layers\.(\d+)", tensor.name))
+            and int(layer[1]) >= layers
+        )
+    ]
+    tensors = in_our_layout(kept, kind)
+    sizes = infer_sizes(kind, tensors, 16)
+    return replace(open_reference(f"lerobot_{kind}"), tensors=tensors, sizes=sizes)
 
 
 def _draw(name: str, shape: list[int], dtype: str, device: str) -> torch.Tensor:

@@ -12,6 +12,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 sys.path[:0] = [str(Path(__file__).parents[1] / part) for part in ("model", "client", "proto")]
 
@@ -19,14 +20,15 @@ import numpy as np
 import torch
 
 from benchmarks import full_size
-from pi0_model.checkpoint.layout import infer_sizes
-from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
-from pi0_model.checkpoint.safetensors_file import in_our_layout
+from pi0_model.action_tokens import UNUSED
+from pi0_model.checkpoint.load import Checkpoint
 from pi0_model.engine.device import choose_device
 from pi0_model.engine.engine import Engine
-from pi0_model.engine.startup import Startup
+from pi0_model.engine.startup import FP8_TOLERANCE, Startup
+from pi0_model.network.model import Model
+from pi0_model.recipe import Recipe
 from pi0_model.sampling import Sampler
-from pi0_model.transforms import ModelInput, Transforms
+from pi0_model.transforms import ModelInput
 from tests import reference
 
 
@@ -40,25 +42,68 @@ class Report:
         print(f"{'ok  ' if passed else 'FAIL'} {what}: {error:.1e} (limit {tolerance:.0e})")
 
 
-def open_reference(name: str) -> Checkpoint:
-    return open_checkpoint(str(reference.checkpoint(name)), tokenizer=str(reference.TOKENIZER))
+def default_engine(model: Model, recipe: Recipe, **options: Any) -> Engine:
+    """The path that this device serves from by default, with no falling back."""
+    startup = Startup(model, recipe, **options)
+    return startup.verified(startup.plans(compile=None)[0])
 
 
 def check_against_lerobot(report: Report, name: str, device: torch.device, dtype: str) -> None:
-    """Every reference case, on the path that a GPU serves from by default."""
-    checkpoint = open_reference(name)
     errors = []
     for steps in {case.num_steps for case in reference.cases(name).values()}:
-        cases = [case for case in reference.cases(name).values() if case.num_steps == steps]
-        recipe = replace(checkpoint.recipe, num_steps=steps, **reference.AS_UPSTREAM)
-        transforms = Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer)
+        checkpoint = reference.open_reference(name, num_steps=steps)
         model, _ = checkpoint.load_model(device, getattr(torch, dtype))
-        startup = Startup(model, recipe, max_batch=1)
-        engine = startup.verified(startup.plans(compile=None)[0])
-        for case in cases:
+        engine, transforms = (
+            default_engine(model, checkpoint.recipe, max_batch=1),
+            checkpoint.transforms(),
+        )
+        for case in (case for case in reference.cases(name).values() if case.num_steps == steps):
             item = case.prepare(transforms)
             errors.append(case.error(transforms.finish(item, engine.run([item]).actions[0])))
     report.check(f"{name} against LeRobot; {engine.name}", max(errors), reference.TOLERANCE[dtype])
+
+
+def check_fast_ids(report: Report, name: str, device: torch.device) -> None:
+    checkpoint, cases = reference.open_reference(name, max_decoding_steps=24), reference.cases(name)
+    model, _ = checkpoint.load_model(device, torch.float32)
+    engine = default_engine(model, checkpoint.recipe, max_batch=len(cases))
+    rows = engine.run([case.prepare(checkpoint.transforms()) for case in cases.values()]).actions
+    wrong = sum(
+        ids[ids != UNUSED].tolist() != case.ids
+        for ids, case in zip(rows, cases.values(), strict=True)
+    )
+    report.check(f"{name}: cases with other ids than upstream's; {engine.name}", wrong, 0)
+
+
+def load(kind: str, device: torch.device, tiny: bool) -> tuple[Checkpoint, Model]:
+    tiny_checkpoint = reference.open_reference(f"lerobot_{kind}")
+    checkpoint = tiny_checkpoint if tiny else full_size.in_memory(kind, str(device))
+    return checkpoint, checkpoint.load_model(device, torch.bfloat16)[0]
+
+
+def time_fp8(report: Report, device: torch.device, tiny: bool) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        return print("\nthis GPU has no FP8")
+    checkpoint, model = load("pi0", device, tiny)
+    images, state, prompt = full_size.observation("pi0").values()
+    item = checkpoint.transforms().prepare(list(images.values()), state, prompt, seed=0)
+    expected = Sampler(model, checkpoint.recipe).sample(item)
+    engine = default_engine(model, checkpoint.recipe, fp8=True)
+    print(f"\npi0: {engine.name}")
+    for size in sorted({1, engine.max_batch}):
+        time_engine("3 cameras, FP8", engine, [item] * size, 1 if tiny else 30)
+    error = reference.relative_error(engine.run([item]).actions[0], expected)
+    report.check("FP8 against bfloat16", error, FP8_TOLERANCE)
+
+
+def time_fast(device: torch.device, tiny: bool) -> None:
+    checkpoint, model = load("pi0_fast", device, tiny)
+    engine = default_engine(model, checkpoint.recipe, max_batch=1)
+    images, state, prompt = full_size.observation("pi0_fast").values()
+    item = checkpoint.transforms().prepare(list(images.values()), state, prompt)
+    print(f"\npi0_fast: {engine.name}")
+    label = f"2 cameras, {checkpoint.recipe.max_decoding_steps} tokens out"
+    time_engine(label, engine, [replace(item, stop_token=0)], 1 if tiny else 10)
 
 
 def time_engine(label: str, engine: Engine, items: list[ModelInput], repeats: int) -> None:
@@ -75,12 +120,8 @@ def time_engine(label: str, engine: Engine, items: list[ModelInput], repeats: in
 
 
 def check_and_time(report: Report, kind: str, device: torch.device, tiny: bool) -> None:
-    checkpoint = open_reference(f"lerobot_{kind}")
-    if not tiny:
-        tensors = in_our_layout(full_size.stored_tensors(kind, str(device)), kind)
-        checkpoint = replace(checkpoint, tensors=tensors, sizes=infer_sizes(kind, tensors, 16))
+    checkpoint, model = load(kind, device, tiny)
     on_gpu, repeats = device.type == "cuda", 1 if tiny else 30
-    model, _ = checkpoint.load_model(device, torch.bfloat16)
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -95,7 +136,7 @@ def check_and_time(report: Report, kind: str, device: torch.device, tiny: bool) 
             f"{(total - free) / 2**30:.1f} GiB in use on the device when ready"
         )
 
-    transforms = Transforms(checkpoint.recipe, checkpoint.sizes, checkpoint.tokenizer)
+    transforms = checkpoint.transforms()
     images, state, prompt = full_size.observation(kind).values()
     frames = [*images.values(), *images.values()]
     largest = engine.max_batch
@@ -155,7 +196,11 @@ def main() -> None:
     for kind in ("pi0", "pi05"):
         check_and_time(report, kind, device, arguments.tiny)
         gc.collect()
+    time_fp8(report, device, arguments.tiny)
+    gc.collect()
+    time_fast(device, arguments.tiny)
     print()
+    check_fast_ids(report, "lerobot_pi0_fast", device)  # openpi's would need tensorstore
     for dtype in reference.TOLERANCE:
         for checkpoint in reference.NAMES:
             check_against_lerobot(report, checkpoint, device, dtype)

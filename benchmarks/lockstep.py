@@ -10,11 +10,24 @@ import torch
 
 from pi0_client.action_buffer import ActionBuffer
 from pi0_demo.cameras import photograph
-from pi0_demo.world import HZ, Outcome, World
+from pi0_demo.world import COLOURS, HZ, PROMPTS, Outcome, World
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine.startup import start_engine
 
 BATCH = 64
+
+
+def other_colour(world, episode):
+    return PROMPTS[world.wording[episode]].format(COLOURS[world.wanted[episode] - 1])
+
+
+def random_colour(world, episode):
+    """The episodes are in random order already."""
+    return PROMPTS[world.wording[episode]].format(COLOURS[episode % len(COLOURS)])
+
+
+def blank_cameras(world):
+    return {camera: np.zeros_like(frames) for camera, frames in photograph(world).items()}
 
 
 @dataclass
@@ -30,12 +43,12 @@ class Episodes:
 
 
 class Lockstep:
-    def __init__(self, source="demo", dtype=torch.float32, engine=None, **overrides):
+    def __init__(self, source="demo", dtype=torch.float32, fp8=False, **overrides):
         checkpoint = open_checkpoint(source)
         checkpoint = replace(checkpoint, recipe=replace(checkpoint.recipe, **overrides))
         model, _ = checkpoint.load_model(torch.device("cpu"), dtype)
         self.transforms = checkpoint.transforms()
-        self.engine = start_engine(model, checkpoint.recipe, max_batch=BATCH, **engine or {})
+        self.engine = start_engine(model, checkpoint.recipe, max_batch=BATCH, fp8=fp8)
 
     def run(self, seeds, delay_ms=0, stop_and_wait=False, prompt=World.prompt, cameras=photograph):
         """With no added delay a chunk comes by the next tick, as from a quick server."""

@@ -7,6 +7,7 @@ whose chunk it got, and whether a step was skipped or repeated.
 """
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -81,4 +82,5 @@ if __name__ == "__main__":
     settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[2:]])
     if sys.argv[1] == "serial":  # a serial server has no admission either
         Admission.admit = lambda *_: True
-    uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]]), settings))
+    resize = os.environ.get("RESIZE", "bilinear")
+    uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]], image_resize=resize), settings))

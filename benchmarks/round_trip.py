@@ -63,10 +63,19 @@ def main() -> None:
         report("the same, as JPEG", blocking(address, case.observation, jpeg_quality=90))
         for width, height in ((128, 128), (640, 480), (1920, 1080)):
             report(f"3 raw frames of {width}x{height}", blocking(address, sized(width, height)))
+        report("the same, as JPEG", blocking(address, sized(1920, 1080), jpeg_quality=90))
 
     print("With a zero-time engine, which leaves the cores and their caches free, as a GPU does:")
     with ServerProcess(command=modelled.command("zero")) as server:
         measure(server.address)
+    print("The same, with openpi's resize rule:")
+    with ServerProcess(
+        command=modelled.command("zero"), env={"RESIZE": "pillow_bilinear"}
+    ) as server:
+        for width, height in ((640, 480), (1920, 1080)):
+            report(
+                f"3 raw frames of {width}x{height}", blocking(server.address, sized(width, height))
+            )
     print("With a tiny model that runs on the same cores:")
     flags = (
         "--checkpoint",

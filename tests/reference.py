@@ -70,6 +70,12 @@ class Case:
     def noise(self):
         return self.expected.get("noise")
 
+    @property
+    def ids(self):
+        """π0-FAST's, without openpi's padding after its EOS."""
+        ids = self.expected["generated"].tolist()
+        return ids[: ids.index(1) + 1] if 1 in ids else ids
+
     def prepare(self, transforms, **rtc):
         """The model's input, from unrounded pixels."""
         recipe, names = transforms.recipe, transforms.cameras.match(self.images).values()

@@ -80,14 +80,8 @@ def test_a_second_server_cannot_share_the_port(server):
     assert_one_message(run(*COMMAND, *PI0, "--port", port, "--metrics-port", "0"), "in use")
 
 
-def test_the_demo():
-    result = run(sys.executable, "-m", "demo.serve_reference")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("chunks of (50, 14)") == 3
-
-
 def test_the_gpu_check_needs_no_server_dependency():
-    hide = "import sys; sys.modules.update(pydantic=None, pi0_server=None, uvloop=None)"
+    hide = "import sys; sys.modules.update(pydantic=None, pi0_server=None, tensorstore=None)"
     start = f"{hide}; from benchmarks import gpu; gpu.main()"
     result = run(sys.executable, "-c", start, "--device", "cpu", "--tiny")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -13,6 +13,7 @@ from pi0_model.engine import compiled, onednn, startup
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.costs import CostTable
 from pi0_model.engine.device import choose_device
+from pi0_model.engine.engine import Plan
 from pi0_model.engine.probes import make_probe
 from pi0_model.errors import SetupError
 from pi0_model.network.ops import PLAIN
@@ -68,6 +69,17 @@ def test_staging_is_only_a_hint(running):
             assert reference.relative_error(actions, plain.sample(item)) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["lerobot_pi0", "lerobot_pi0_fast"])
+def test_stages_survive_the_extra_run_that_a_capture_makes(name, monkeypatch):
+    """That run comes before the batch is loaded, so it sees another bucket's inputs."""
+    monkeypatch.setattr("pi0_model.engine.engine.capture", lambda stage, _: stage() or stage)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    checkpoint = reference.open_reference(name, num_steps=1, max_prompt_tokens=32)
+    model, _ = checkpoint.load_model(torch.device("cpu"), torch.float32)
+    starting = startup.Startup(model, checkpoint.recipe, max_batch=2)
+    assert starting.verified(lambda: Plan("captured", compiled=True, graphs=True)).plan.graphs
+
+
 def test_costs_are_recent_medians_and_scale_to_buckets_that_have_not_run():
     costs = CostTable(image_tokens=256)
     for seconds in (9.0, 1.0, 2.0):
@@ -117,7 +129,7 @@ def test_requests_are_padded_to_a_near_bucket():
     buckets = Buckets.covering(recipe, max_batch=6)
     assert (buckets.batches, buckets.texts[-1]) == ((1, 2, 4, 6), 200)
     items = [make_probe(recipe, model.sizes, *shape) for shape in ((1, 65), (2, 9), (1, 64))]
-    assert buckets.fit(items) == Bucket(batch=4, cameras=2, text=80)
+    assert buckets.nearest(*Bucket.of(items)) == Bucket(batch=4, cameras=2, text=80)
 
 
 @pytest.mark.parametrize(

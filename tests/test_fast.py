@@ -36,11 +36,6 @@ def load(name):
     return model, checkpoint.recipe, cases, [c.prepare(checkpoint.transforms()) for c in cases]
 
 
-def expected_ids(case):
-    ids = case.expected["generated"].tolist()
-    return ids[: ids.index(1) + 1] if 1 in ids else ids
-
-
 def without_padding(ids):
     return ids[ids != UNUSED].tolist()
 
@@ -51,7 +46,7 @@ def test_the_plain_path_gives_upstreams_prompt_logits_and_ids(name):
     decoder = Decoder(model, recipe)
     for case, item in zip(cases, items, strict=True):
         assert item.tokens.tolist() == case.expected["tokens"].tolist() + [2] * (name == LEROBOT)
-        assert without_padding(decoder.sample(item)) == expected_ids(case), case.name
+        assert without_padding(decoder.sample(item)) == case.ids, case.name
         logits = model.logits(torch.tensor(decoder.witness(item))).numpy()
         assert reference.relative_error(logits, case.expected["last_logits"]) < 1e-4
 
@@ -64,9 +59,9 @@ def test_the_engine_gives_those_ids_alone_and_in_a_padded_batch(name, compile, l
     startup.workspace.tokens_per_look = look  # as on a GPU, which runs past the last token
     engine = startup.verified(startup.plans(compile)[0])
     for ids, case in zip(engine.run(items).actions, cases, strict=True):
-        assert without_padding(ids) == expected_ids(case), case.name
+        assert without_padding(ids) == case.ids, case.name
     for item, case in zip(items, cases, strict=True):
-        assert without_padding(engine.run([item]).actions[0]) == expected_ids(case), case.name
+        assert without_padding(engine.run([item]).actions[0]) == case.ids, case.name
 
 
 def test_a_nan_is_marked_and_reaches_no_other_request():
@@ -74,8 +69,8 @@ def test_a_nan_is_marked_and_reaches_no_other_request():
     engine, healthy = start_engine(model, recipe, max_batch=2), items[0]
     blind = replace(healthy.images[0], pixels=np.full((224, 224, 3), np.nan))
     ids = engine.run([replace(healthy, images=(blind,) * 3), healthy]).actions
-    assert list(map(without_padding, ids)) == [[NOT_FINITE], expected_ids(cases[0])]
-    assert without_padding(engine.run([healthy]).actions[0]) == expected_ids(cases[0])
+    assert list(map(without_padding, ids)) == [[NOT_FINITE], cases[0].ids]
+    assert without_padding(engine.run([healthy]).actions[0]) == cases[0].ids
 
 
 def test_full_size_decoding_never_reads_the_device():
@@ -199,6 +194,9 @@ def test_the_action_tokenizer_is_found_or_asked_for_and_is_in_the_fingerprint(ed
     copy = editable(LEROBOT)
     with pytest.raises(SetupError, match=r"lerobot/fast-action-tokenizer.*--action-tokenizer"):
         copy.open(action_tokenizer=None)
+    with copy.step("action_tokenizer_processor") as step:
+        step["config"]["action_tokenizer_name"] = str(reference.ACTION_TOKENIZER)
+    assert copy.open(action_tokenizer=None).action_tokenizer.path == reference.ACTION_TOKENIZER
     own = shutil.copytree(reference.ACTION_TOKENIZER, copy.folder / "action_tokenizer")
     shutil.rmtree(own / "bpe_tokenizer")
     fingerprint = copy.open().load_model(CPU, torch.float32)[1]

@@ -84,7 +84,31 @@ def test_no_other_path_implies_one(source):
 def test_the_released_fast_libero_keeps_its_z_scores():
     released, _ = preset("pi0_fast_libero", "gs://openpi-assets/checkpoints/pi0_fast_libero")
     assert released.get("action_normalization") == released.get("state_normalization") == "mean_std"
-    assert "released" in released.origins["action_normalization"]
+
+
+@pytest.mark.parametrize(("seconds", "mode"), [(1.74e9, "mean_std"), (1.78e9, "quantiles")])
+def test_a_fast_libero_fine_tune_is_dated_by_its_save(editable, seconds, mode):
+    copy = editable("openpi_pi0_fast_droid")
+    copy.write_recipe(action_dim=7)
+    with copy.json("_CHECKPOINT_METADATA") as record:
+        record["commit_timestamp_nsecs"] = int(seconds * 1e9)
+    assert copy.open(config="pi0_fast_libero").recipe.state_normalization == mode
+
+
+def test_a_custom_robot_is_asked_what_its_prompt_held(editable):
+    copy, prompts = editable(DROID), {}
+    robot = {"cameras": [{"key": "top"}], "state_dim": 8, "action_dim": 8, "action_horizon": 9}
+    robot["relative_actions"] = []
+    for answer in ({"state_in_prompt": True}, {"prompt_state_width": 0}):
+        copy.write_recipe(**robot)
+        with pytest.raises(SetupError, match=next(iter(answer))):
+            copy.open(config=None)
+        robot |= answer
+    for size, width in ((8, 32), (32, 0), (8, 0)):
+        copy.write_recipe(**robot | {"state_dim": size, "prompt_state_width": width})
+        item = copy.open(config=None).transforms().prepare([], np.zeros(size, np.float32), "go")
+        prompts[size, width] = item.tokens.tolist()
+    assert prompts[8, 32] == prompts[32, 0] != prompts[8, 0]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from pi0_model.checkpoint import sources
@@ -17,6 +17,7 @@ from pi0_model.tokenizer import load_tokenizer
 from pi0_model.transforms import Transforms
 from tests import reference
 from tests.server_process import COMMAND
+from tests.test_gcs import files_in
 
 HF_TOKENIZER = reference.DATA / "tokenizer" / "hf"
 COMMIT = "a" * 40
@@ -143,6 +144,8 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
 def test_a_hub_id_is_downloaded_and_then_works_offline(site, tmp_path):
     files = {path.name: path.read_bytes() for path in reference.checkpoint("lerobot_pi0").iterdir()}
     files["checkpoints/002000/training_state/optimizer_state.safetensors"] = b"large"
+    step = files_in(reference.checkpoint("openpi_pi05_droid"))
+    files |= {f"jax/29999/{name}": body for name, body in step.items()}
     about = {"id": "lab/towel", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
     tree = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
     site.pages |= {f"/lab/towel/resolve/{COMMIT}/{name}": body for name, body in files.items()}
@@ -150,17 +153,19 @@ def test_a_hub_id_is_downloaded_and_then_works_offline(site, tmp_path):
         site.pages[f"/api/models/lab/towel{page}"] = json.dumps(about).encode()
     site.pages[f"/api/models/lab/towel/tree/{COMMIT}"] = json.dumps(tree).encode()
 
-    def check(hub_id, offline):
+    def check(hub_id, offline, *more):
         hub = {"HF_ENDPOINT": site.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
         flags = ["--check", "--checkpoint", hub_id, "--tokenizer", reference.TOKENIZER]
         return subprocess.run(
-            [*COMMAND, *flags], env=os.environ | hub, capture_output=True, text=True
+            [*COMMAND, *flags, *more], env=os.environ | hub, capture_output=True, text=True
         )
 
     online = check("lab/towel", offline="0")
     assert online.returncode == 0, online.stderr
     assert not [path for path in site.fetched if "optimizer" in path]
     assert check("lab/towel@main", offline="1").stdout == online.stdout
+    assert "choose one of lab/towel:jax/29999" in check("lab/towel:jax", "0").stderr
+    assert check("lab/towel:jax/29999", "0", "--config", "pi05_droid").returncode == 0
     unknown = check("lab/unknown", offline="0")
     assert unknown.returncode == 1
     assert "not a folder here" in unknown.stderr and "Traceback" not in unknown.stderr

@@ -62,7 +62,8 @@ class Decoder(PrefixPasses):
         generation.chosen.zero_()
         generation.done.copy_(lengths == 0)
         rows = torch.arange(len(lengths), device=self.device)
-        self._choose(stream[rows, (lengths - 1).clamp(min=0)], generation)
+        # Before a capture this runs on an earlier bucket's lengths, which may be longer.
+        self._choose(stream[rows, (lengths - 1).clamp(0, stream.shape[1] - 1)], generation)
 
     def step(
         self, lengths: Tensor, cache: Tensor, generation: Generation, ops: Ops = PLAIN

@@ -46,7 +46,9 @@ class Prompts:
         task = task.lower() if is_fast and is_openpi else task.replace("\n", " ")
         if not self._has_state:
             return self._encode(task) + self._encode("\n")[1:]
-        padding = max(recipe.prompt_state_width - len(state), 0)
-        bins = np.digitize(np.append(state, np.zeros(padding)), _BIN_EDGES) - 1
+        # openpi's transforms pad before normalising, where a range of nothing maps to -1.
+        filler = -1 if is_openpi and recipe.state_normalization == "quantiles" else 0
+        padding = [filler] * (recipe.prompt_state_width - len(state))
+        bins = np.digitize(np.append(state, padding), _BIN_EDGES) - 1
         text = f"Task: {task}, State: {' '.join(map(str, bins.tolist()))};\n"
         return self._encode(text if is_fast else text + "Action: ")

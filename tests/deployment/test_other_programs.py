@@ -55,12 +55,13 @@ def test_streams_pass_through_the_documented_nginx_proxy(serve, policy, case, tm
     scratch = "".join(
         f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
+    user = "user root;" if os.getuid() == 0 else ""  # its default group may not exist
     with serve(policy, access=Access(Tokens(tmp_path / "tokens"))) as server:
         block = block.replace("listen 50051", f"listen 127.0.0.1:{port}").replace(
             "gpu-a:50051", server.address
         )
         (tmp_path / "nginx.conf").write_text(
-            f"{'user root;' * (os.getuid() == 0)} daemon off; master_process off; pid nginx.pid; events {{}} "
+            f"{user} daemon off; master_process off; pid nginx.pid; events {{}} "
             f"http {{ access_log off; {scratch} {block} }}"
         )
         with running("nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr", folder=tmp_path):

@@ -34,7 +34,7 @@ _PROMPT = {
     "pi05": "pi05_prepare_state_tokenizer_processor_step",
     "pi0_fast": "pi0_fast_prepare_state_tokenizer_processor_step",
 }
-_ACTION_TOKENIZE = "action_tokenizer_processor"  # idle at inference
+_ACTION_TOKENIZE = "action_tokenizer_processor"  # encoded the actions in training
 _OLDER_NAMES = {"delta_actions_processor": _RELATIVE}
 # The options that each step may have. Any other is refused when it is on.
 _OPTIONS = {
@@ -118,6 +118,12 @@ def read_recipe(folder: Path, draft: Draft) -> tuple[str | None, str | None]:
     apply_training_version(config, draft)
     key = "action_tokenizer_name"
     action_tokenizer = convert(config.get(key), str | None, f"{CONFIG}: {key}")
+    if encode := before.get(
+        _ACTION_TOKENIZE
+    ):  # a fine-tune keeps its base's, whatever config.json says
+        action_tokenizer = encode.option(key, str | None, action_tokenizer)
+        if (skipped := encode.option("fast_skip_tokens", int | None)) is not None:
+            draft.set("read", PRE, fast_skip_tokens=skipped)
     return tokenize.option("tokenizer_name", str | None), action_tokenizer
 
 

@@ -40,7 +40,7 @@ def choose(place: Path, asset: str | None) -> Path:
     return first
 
 
-def read_into(draft: Draft, file: Path) -> None:
+def read_into(draft: Draft, file: Path, is_custom: bool = False) -> None:
     kind = dict[str, dict[str, Vector | None]]
     stored = convert(read_object(file).get("norm_stats"), kind, f"{file}: norm_stats")
     for part, key in (("state", "state"), ("action", "actions")):
@@ -48,6 +48,8 @@ def read_into(draft: Draft, file: Path) -> None:
             continue
         vectors = {name: v for name, v in stored.get(key, {}).items() if v is not None}
         _check(draft, file, part, vectors)
+        if part == "state" and is_custom:
+            _ask_about_padding(draft, len(vectors.get("mean", ())))
         size = draft.get(f"{part}_dim")  # until September 2025 they were padded to 32
         draft.set(
             "read", str(file), **{f"{part}_statistics": {n: v[:size] for n, v in vectors.items()}}
@@ -74,4 +76,14 @@ def _check(draft: Draft, file: Path, part: str, vectors: dict[str, Any]) -> None
             f"{file} has {moving if moving > size else len(spreads)} {part} dimensions, but "
             f"{part}_dim is {size} ({draft.origins[f'{part}_dim']}): the config or the statistics "
             "are another robot's"
+        )
+
+
+def _ask_about_padding(draft: Draft, width: int) -> None:
+    in_prompt = draft.get("policy") != "pi0" and draft.get("state_in_prompt") is not False
+    if in_prompt and width > draft.get("state_dim") and not draft.overridden("prompt_state_width"):
+        raise SetupError(
+            f"the state's statistics are padded to {width} values, and its prompt may have been. "
+            f"Set prompt_state_width in the recipe: {width} if your inputs transform pads the "
+            "state, and 0 if not"
         )

@@ -1,5 +1,7 @@
 """openpi's checkpoints: Orbax from JAX, and safetensors from its PyTorch converter or trainer."""
 
+import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from pi0_model.errors import SetupError
 from pi0_model.network.sizes import PolicyKind
 from pi0_model.typed_json import read_object
 
+log = logging.getLogger(__name__)
+
+_SAVE_RECORD = "_CHECKPOINT_METADATA"
 _ACTION_TOKENIZER = "physical-intelligence/fast"
 
 
@@ -31,11 +36,16 @@ def read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
     draft.set("read", "the tensor names", policy=policy)
     output = tensors.get("action_out_proj.bias")
     weights = Weights(policy, lora, sum(output.shape) if output else 0)
-    config = apply_presets(source, weights, norm_stats.find_all(folder), draft)
+    config = apply_presets(source, weights, norm_stats.find_all(folder), draft, _saved_at(folder))
+    horizon = _converter_config(folder).get("action_horizon")
+    if horizon not in (None, draft.get("action_horizon")):
+        log.warning("it was converted with a horizon of %r; check that --config is right", horizon)
     given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
     if not (given or draft.get("raw_units")):
         place = extras.norm_stats.expanduser() if extras.norm_stats else folder
-        norm_stats.read_into(draft, norm_stats.choose(place, config.asset if config else None))
+        norm_stats.read_into(
+            draft, norm_stats.choose(place, config.asset if config else None), config is None
+        )
     draft.set("preset", "action_horizon", n_action_steps=draft.get("action_horizon"))
     action_tokenizer = (config.action_tokenizer if config else None) or _ACTION_TOKENIZER
     return Stored(draft.finish(), tensors, action_tokenizer_name=action_tokenizer)
@@ -73,6 +83,14 @@ def _read_pytorch(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], 
     origin = "the dtype that PyTorch trained in" if is_trained else "a conversion from JAX"
     draft.set("read", origin, rope_frequencies="bfloat16" if rounded else "exact")
     return tensors, False
+
+
+def _saved_at(folder: Path) -> float:
+    """In Unix seconds, or infinity where Orbax has not said."""
+    for file in filter(Path.exists, (folder / _SAVE_RECORD, folder / "params" / _SAVE_RECORD)):
+        if type(nanoseconds := read_object(file).get("commit_timestamp_nsecs")) is int:
+            return nanoseconds / 1e9
+    return math.inf
 
 
 def _converter_config(folder: Path) -> dict[str, object]:

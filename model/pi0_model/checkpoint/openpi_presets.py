@@ -1,8 +1,10 @@
 """What openpi's named configs imply, and its checkpoints do not record."""
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from pi0_model.typed_json import convert, read_object
 
 # A released checkpoint's URL, or its copy in openpi's own cache.
 _RELEASED = re.compile(r"(^gs://|/)openpi-assets/checkpoints/(\w+/)??(?P<name>\w+)(/params)?/*$")
+_SEPTEMBER_2025 = datetime(2025, 9, 1, tzinfo=timezone.utc).timestamp()
 _CUSTOM = ("cameras", "state_dim", "action_dim", "action_horizon", "relative_actions")
 
 
@@ -30,7 +33,7 @@ class Config:
     asset: str
     relative_joints: bool
     recipe: dict[str, Any]
-    released: dict[str, Any] | None = None
+    before_september_2025: dict[str, Any] | None = None  # as its released checkpoint is
     lora: bool = False
     action_width: int = 32
     action_tokenizer: str | None = None
@@ -55,14 +58,14 @@ PRESETS: Presets = convert(read_object(_FILE), Presets, _FILE.name)
 
 
 def apply_presets(
-    source: str, weights: Weights, assets: Collection[str], draft: Draft
+    source: str, weights: Weights, assets: Collection[str], draft: Draft, saved_at: float = math.inf
 ) -> Config | None:
     """Return the config, or None for a robot that a recipe describes."""
     draft.set("preset", "openpi", **PRESETS.all, **PRESETS.policies[weights.policy])
     match = _RELEASED.search(source)
     released = match["name"] if match and match["name"] in PRESETS.configs else None
     name = draft.get("openpi_config") or released
-    if name is None and all(map(draft.overridden, _CUSTOM)):
+    if name is None and not _unanswered(weights.policy, draft):
         return None
     if name not in PRESETS.configs:
         raise _ask_for_config(name, weights, assets, draft)
@@ -80,8 +83,16 @@ def apply_presets(
     relative = robot.joints if config.relative_joints else ()
     draft.set("preset", name, **robot.recipe, **config.recipe, relative_actions=relative)
     if name == released:
-        draft.set("preset", f"the released {name}", **robot.released, **config.released or {})
+        draft.set("preset", f"the released {name}", **robot.released)
+    if config.before_september_2025 and (name == released or saved_at < _SEPTEMBER_2025):
+        draft.set("preset", f"{name} before September 2025", **config.before_september_2025)
     return config
+
+
+def _unanswered(policy: PolicyKind, draft: Draft) -> list[str]:
+    """What has no safe default, since openpi's own configs differ in it."""
+    own = {"pi0": (), "pi05": ("state_in_prompt",), "pi0_fast": ("black_slots",)}[policy]
+    return [field for field in (*_CUSTOM, *own) if not draft.overridden(field)]
 
 
 def _ask_for_config(
@@ -99,5 +110,5 @@ def _ask_for_config(
         f"{problem}, and an openpi checkpoint does not record its robot or horizon. Pass the one "
         f"that it was trained with as --config; those that fit these weights are "
         f"{', '.join(names) or 'none'}. For a config of your own, pass --recipe with "
-        f"{', '.join(field for field in _CUSTOM if not draft.overridden(field))}"
+        f"{', '.join(_unanswered(weights.policy, draft)) or 'no --config'}"
     )

@@ -23,11 +23,12 @@ log = logging.getLogger(__name__)
 PALIGEMMA_URL = "https://storage.googleapis.com/big_vision/paligemma_tokenizer.model"
 PALIGEMMA_REPO = "google/paligemma-3b-pt-224"
 
-HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>[^:]+))?(:(?P<folder>\w[\w./-]*))?")
 DEMO = Path(__file__).parent / "demo"
 SAVED_WEIGHTS = "pi0_serve_1.safetensors"  # ours; the number is the format's version
 
 _MARKERS = ("config.json", "model.safetensors", SAVED_WEIGHTS, "params/_METADATA")
+_HUB_FILES = ("*.json", "*.safetensors", "*.model", "params/*", "*_METADATA")
 # The checkpoint itself, a step's folder, a run's checkpoints folder, and a run's folder.
 _BELOW = ("", "pretrained_model/", "last/pretrained_model/", "checkpoints/last/pretrained_model/")
 
@@ -38,6 +39,7 @@ def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
         path = (
             path.parent if path.name in (*_MARKERS, "params", "adapter_model.safetensors") else path
         )
+    where = f"{path}/"
     if source == "demo" and not _checkpoint_in(path):
         return DEMO
     if source.startswith("gs://"):
@@ -47,19 +49,21 @@ def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
     elif not path.exists():
         if not (hub := HUB_ID.fullmatch(source)):
             raise SetupError(f"the checkpoint {source!r} is neither a folder nor a Hub id")
+        inside = f"{hub['folder'].rstrip('/')}/" if hub["folder"] else ""
         # A training run's repository also holds every step and its optimiser.
         path = _from_hub(
             f"the checkpoint {source!r}",
             hub,
-            allow_patterns=["*.json", "*.safetensors", "*.model", "params/*"],
-            ignore_patterns=["checkpoints/*", "*training_state/*", "*train_state/*"],
+            allow_patterns=[inside + pattern for pattern in _HUB_FILES],
+            ignore_patterns=[f"{inside}checkpoints/*", "*training_state/*", "*train_state/*"],
         )
+        where = f"{source.partition(':')[0]}:{inside}"
     if found := _checkpoint_in(path):
         return found
     files = (
         f for stars in ("*", "*/*", "*/*/*") for m in _MARKERS for f in path.glob(f"{stars}/{m}")
     )
-    raise _not_a_checkpoint(str(path), [file.relative_to(path).as_posix() for file in files])
+    raise _not_a_checkpoint(where, [file.relative_to(path).as_posix() for file in files])
 
 
 def _checkpoint_in(path: Path) -> Path | None:
@@ -72,14 +76,14 @@ def _check_listing(url: str, names: Collection[str]) -> None:
     if not names:
         raise SetupError(f"there is nothing at {url}")
     if not any(below + marker in names for below in _BELOW[:2] for marker in _MARKERS):
-        raise _not_a_checkpoint(url.rstrip("/"), names)
+        raise _not_a_checkpoint(url.rstrip("/") + "/", names)
 
 
 def _not_a_checkpoint(where: str, names: Collection[str]) -> SetupError:
     below = {n.removesuffix(f"/{m}") for n in names for m in _MARKERS if n.endswith(f"/{m}")}
-    hint = f"; choose one of {', '.join(f'{where}/{b}' for b in sorted(below))}" if below else ""
+    hint = f"; choose one of {', '.join(where + b for b in sorted(below))}" if below else ""
     return SetupError(
-        f"{where} is not a checkpoint folder: it has no config.json or params/_METADATA{hint}"
+        f"{where[:-1]} is not a checkpoint folder: it has no config.json or params/_METADATA{hint}"
     )
 
 
@@ -94,7 +98,7 @@ def _from_hub(what: str, hub: re.Match[str], **patterns: Any) -> Path:
             f"{what} is not a folder here, and the Hugging Face Hub did not give it (a private "
             f"repository needs HF_TOKEN): {' '.join(str(error).split())}"
         ) from error
-    return Path(folder)
+    return Path(folder, hub["folder"] or "")
 
 
 def find_action_tokenizer(given: str | None, folder: Path, trained_with: str | None) -> Path:

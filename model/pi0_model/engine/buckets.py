@@ -17,6 +17,11 @@ class Bucket(NamedTuple):
     cameras: int
     text: int
 
+    @classmethod
+    def of(cls, items: Sequence[ModelInput]) -> "Bucket":
+        cameras = max(len(item.images) for item in items)
+        return cls(len(items), cameras, max(len(item.tokens) for item in items))
+
 
 @dataclass(frozen=True)
 class Buckets:
@@ -40,10 +45,6 @@ class Buckets:
     def largest_first(self) -> list[Bucket]:
         shapes = itertools.product(self.batches, self.cameras, self.texts)
         return [Bucket(*shape) for shape in shapes][::-1]
-
-    def fit(self, items: Sequence[ModelInput]) -> Bucket:
-        cameras = max(len(item.images) for item in items)
-        return self.nearest(len(items), cameras, max(len(item.tokens) for item in items))
 
     def nearest(self, batch: int, cameras: int, tokens: int) -> Bucket:
         return Bucket(

@@ -74,11 +74,13 @@ class Engine:
         return self._costs.seconds(self.buckets.nearest(batch, cameras, tokens))
 
     def stage(self, items: Sequence[ModelInput]) -> None:
-        self._workspace.stage_images(items, self.buckets.fit(items))
+        self._workspace.stage_images(items, Bucket.of(items))
 
     @torch.no_grad()
     def run(self, items: Sequence[ModelInput]) -> Result:
-        bucket = self.buckets.fit(items)
+        exact = Bucket.of(items)
+        padded = self.buckets.nearest(*exact)
+        bucket = padded if self.plan.compiled else exact  # eager code takes any shape
         vision, prefix, generate = self._stages_for(bucket)
         with self._compiler_stance():
             self._clock.mark(0)
@@ -95,7 +97,7 @@ class Engine:
         actions = self._workspace.outputs(len(items))
         times = StageTimes(*self._clock.intervals_ms())
         usual_ms = sum(times[:2]) + times.denoise_ms * self._workspace.usual_work(items)
-        self._costs.record(bucket, usual_ms / 1e3)
+        self._costs.record(padded, usual_ms / 1e3)
         return Result(actions, times)
 
     def check_device(self) -> None:
@@ -118,7 +120,8 @@ class Engine:
 
     def _stage(self, method: Callable[..., None], *shape: Hashable, using: object) -> Stage:
         key = (method.__name__, shape)
+        if not self.plan.graphs:
+            return partial(method, *shape, using)
         if key not in self._stages:
-            stage = partial(method, *shape, using)
-            self._stages[key] = capture(stage, self._pool) if self.plan.graphs else stage
+            self._stages[key] = capture(partial(method, *shape, using), self._pool)
         return self._stages[key]

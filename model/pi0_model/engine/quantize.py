@@ -24,4 +24,6 @@ def to_fp8(model: Model) -> None:
         if name.endswith(("gate_up", "down")):
             weight = layer.get_parameter("weight")
             del layer.weight
-            vars(layer)["weight"] = fp8.quantized(weight)
+            # As parameters, whose shapes the compiler takes as fixed.
+            parts = (torch.nn.Parameter(part, False) for part in fp8.quantized(weight))
+            vars(layer)["weight"] = fp8.Scaled(*parts)
