@@ -13,7 +13,9 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /cache --create-home pi0
 COPY --from=build /opt/pi0 /opt/pi0
+# GKE mounts the driver in /usr/local/nvidia.
 ENV PATH=/opt/pi0/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HOME=/cache \
     XDG_CACHE_HOME=/cache \
     TORCHINDUCTOR_CACHE_DIR=/cache/inductor \

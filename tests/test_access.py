@@ -32,7 +32,7 @@ def access_for(**settings):
 @pytest.fixture
 def token_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tokens, "POLL_SECONDS", 0.01)
-    (tmp_path / "tokens").write_text(f"left-arm {ARM}\n{FLEET}\n")
+    (tmp_path / "tokens").write_text(f"left-arm: {ARM}\n{FLEET}\n")
     return tmp_path / "tokens"
 
 
@@ -127,9 +127,9 @@ def test_a_robot_follows_its_rotated_token(guarded, token_file, tmp_path, case):
 @pytest.mark.parametrize(
     "text",
     [
-        f"\ufeff# robots\r\n\r\n  left-arm\t{ARM} \r\n",
+        f"\ufeff# robots\r\n\r\n  left-arm:\t{ARM} \r\n",
         f"left-arm: {ARM}  # since May",
-        f"left-arm\u00a0{ARM}",
+        f"left-arm:\u00a0{ARM}",
     ],
 )
 def test_token_files_as_people_save_them(token_file, text):
@@ -139,7 +139,15 @@ def test_token_files_as_people_save_them(token_file, text):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"short", f'"{ARM}"'.encode(), f"{ARM} left-arm".encode(), ARM.encode("utf-16")],
+    [
+        b"",
+        b"short",
+        f'"{ARM}"'.encode(),
+        f"{ARM} warehouse-left-arm-01".encode(),
+        f"warehouse-left-arm-01: # {ARM}".encode(),
+        f"{FLEET}left-arm: {ARM}".encode(),
+        ARM.encode("utf-16"),
+    ],
 )
 def test_an_unclear_token_file_is_refused_without_showing_it(token_file, content):
     token_file.write_bytes(content)

@@ -214,6 +214,17 @@ def huge_frame(observation):
             ),
             "unknown camera 'left'",
         ),
+        (
+            ALOHA,
+            lambda o: (
+                o
+                | {
+                    "images": without("cam_left_wrist")(o["images"]),
+                    "more": {"a": [np.ones((2, 2))]},
+                }
+            ),
+            "unknown camera 'more'",
+        ),
     ],
 )
 def test_a_bad_observation_gets_its_cause_and_the_connection_lives(servers, name, spoil, cause):

@@ -139,6 +139,8 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
         assert sources.find_checkpoint(typed).resolve() == folder
     with pytest.raises(SetupError, match="neither a folder nor a Hub id"):
         sources.find_checkpoint("~/nowhere")
+    with pytest.raises(SetupError, match="'https://host/run' is neither"):
+        sources.find_checkpoint("https://user:password@host/run?signature=1")
 
 
 def test_a_hub_id_is_downloaded_and_then_works_offline(site, tmp_path):

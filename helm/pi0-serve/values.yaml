@@ -33,6 +33,8 @@ cacheClaim: ""
 startupSeconds: 1800
 # How long an old pod serves its robots while they wait for a new one.
 drainSeconds: 600
+# There is always a GPU for one more pod, so stop an old one only once a new one is ready.
+spareGpu: false
 
 auth:
   # A Secret whose key "tokens" is the token file. Empty: the chart makes one, with one token.
@@ -74,11 +76,11 @@ monitoring:
 
 networkPolicy:
   enabled: false
-  # NetworkPolicy peers. By default, the pods of this namespace.
+  # NetworkPolicy peers. By default, robots in this namespace, and a Prometheus in any.
   robots:
     - podSelector: {}
   monitoring:
-    - podSelector: {}
+    - namespaceSelector: {}
 
 podAnnotations: {}
 runtimeClassName: ""

@@ -138,15 +138,17 @@ def _frames(observation: dict[Any, Any], transforms: Transforms) -> dict[str, An
         frames |= {
             name: value
             for name, value in observation.items()
-            if isinstance(name, str) and _looks_like_a_frame(value)
+            if isinstance(name, str) and name != "images" and _holds_a_frame(value)
         }
     return {name: frames[name] for name in slots.match(frames).values()}
 
 
-def _looks_like_a_frame(value: Any) -> bool:
-    return (
-        isinstance(value, np.ndarray) and value.ndim == 3 and 3 in (value.shape[0], value.shape[2])
-    )
+def _holds_a_frame(value: Any, axes: int = 0) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_a_frame, value.values()))
+    if isinstance(value, list) and value:
+        return _holds_a_frame(value[0], axes + 1)
+    return axes + np.ndim(value) >= 3
 
 
 def _keys(observation: dict[Any, Any]) -> str:

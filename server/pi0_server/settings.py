@@ -73,7 +73,7 @@ class Settings(BaseSettings):
         None, ge=0, le=65535, description="openpi's websocket protocol, usually 8000. Unset: off."
     )
     token_file: Path | None = Field(
-        None, description="One token a line, after an optional name. Changes apply at once."
+        None, description="A line is TOKEN or NAME: TOKEN. Changes apply at once."
     )
     tls_cert: Path | None = Field(None, description="The server's certificate chain, as PEM.")
     tls_key: Path | None = Field(None, description="Its private key.")

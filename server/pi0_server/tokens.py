@@ -12,7 +12,8 @@ from pi0_model.errors import SetupError
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-_LINE = re.compile(r"((?P<name>\S+)\s+)?(?P<token>[!-~]{16,})")
+# The colon keeps a name from passing for a token, and the length keeps a token out of the logs.
+_LINE = re.compile(r"((?P<name>[^\s:]{1,24}):\s*)?(?P<token>[\w.~+/=-]{16,})", re.ASCII)
 _HEADER = re.compile(r"(bearer|api-key) +(?P<token>[!-~]+) *", re.IGNORECASE)
 
 
@@ -59,14 +60,12 @@ class Tokens:
         names, problems = {}, []
         for number, line in enumerate(self._content.decode("utf-8-sig", "replace").splitlines(), 1):
             entry = re.sub(r"(^|\s)#.*", "", line).strip()
-            if (match := _LINE.fullmatch(entry)) and not re.search(
-                "^[\"']|[\"',]$", match["token"]
-            ):
-                names[_digest(match["token"])] = (match["name"] or f"line {number}").rstrip(":")
+            if match := _LINE.fullmatch(" ".join(entry.split())):
+                names[_digest(match["token"])] = match["name"] or f"line {number}"
             elif entry:
                 problems.append(
-                    f"{self._file}, line {number}: expected a token of 16 or more ASCII characters "
-                    "with no quotes, after an optional name, in a UTF-8 file"
+                    f"{self._file}, line {number}: expected TOKEN or NAME: TOKEN, in UTF-8. A "
+                    "token has 16 or more letters, digits or -._~+/=; a name, at most 24 characters"
                 )
         return names, problems
 

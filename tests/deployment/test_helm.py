@@ -37,7 +37,8 @@ EVERYTHING = {
     "service": {"type": "LoadBalancer"},
     "autoscaling": {"enabled": True},
     "monitoring": {"serviceMonitor": True, "alerts": True, "labels": {"release": "metrics"}},
-    "networkPolicy": {"enabled": True},
+    "networkPolicy": {"enabled": True, "robots": [{"ipBlock": {"cidr": "10.1.0.0/16"}}]},
+    "spareGpu": True,
     "podAnnotations": {"team": "arms"},
 }
 
@@ -47,10 +48,10 @@ class Cluster:
         self.folder, self.url = folder, f"https://127.0.0.1:{port}"
         self._tls = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, method=None):
         headers = {"Authorization": f"Bearer {ADMIN}", "Content-Type": "application/json"}
         request = urllib.request.Request(
-            self.url + path, body and json.dumps(body).encode(), headers
+            self.url + path, body and json.dumps(body).encode(), headers, method=method
         )
         try:
             with urllib.request.urlopen(request, context=self._tls, timeout=30) as response:
@@ -64,8 +65,9 @@ class Cluster:
 
     def helm(self, verb, release, values):
         (self.folder / "values.json").write_text(json.dumps(values))
+        source = (CHART, "--values", "values.json") if values else ()
         return run(
-            "helm", verb, release, CHART, "--namespace", "robots", "--values", "values.json",
+            "helm", verb, release, *source, "--namespace", "robots",
             "--kube-apiserver", self.url, "--kube-token", ADMIN, "--kube-ca-file", "ca.crt",
             cwd=self.folder, env=os.environ | {"HOME": str(self.folder), "KUBECONFIG": os.devnull},
         )  # fmt: skip
@@ -142,6 +144,13 @@ def test_a_checkpoint_is_enough_and_the_token_survives_an_upgrade(cluster):
     assert cluster.call(f"{CORE}/secrets/arms-pi0-serve-tokens")["data"] == secret["data"]
     upgraded = cluster.pod_of("arms-pi0-serve")["spec"]
     assert upgraded["containers"][0]["args"][0] == '--checkpoint=runs/"a": $$(HOME)'
+
+    cluster.helm("upgrade", "arms", {"checkpoint": "demo", "autoscaling": {"enabled": True}})
+    assert cluster.call(f"{APPS}/deployments/arms-pi0-serve")["spec"]["replicas"] == 3
+    rotated = secret | {"data": {"tokens": base64.b64encode(b"another").decode()}}
+    cluster.call(f"{CORE}/secrets/arms-pi0-serve-tokens", rotated, "PUT")
+    cluster.helm("rollback", "arms", None)
+    assert cluster.call(f"{CORE}/secrets/arms-pi0-serve-tokens")["data"] == rotated["data"]
 
     upgraded["containers"][0]["securityContext"]["allowPrivilegeEscalation"] = True
     with pytest.raises(RuntimeError, match="violates PodSecurity"):

@@ -10,15 +10,20 @@ metadata:
 spec:
   {{- if not $v.autoscaling.enabled }}
   replicas: {{ $v.replicas }}
+  {{- else }}
+  {{- /* Dropping the field from a live Deployment would cut it to one pod. */}}
+  {{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "pi0.name" .) }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   selector:
     matchLabels: {{- include "pi0.selector" . | nindent 6 }}
-  # An old pod is told to stop at once, and serves its robots until a new one takes them. If the
-  # new one has to wait for that pod's GPU, the drain runs out and the update still completes.
+  # Without spareGpu, an old pod is told to stop at once, and serves its robots until a new one
+  # takes them. If that one waits for its GPU, the drain runs out and the update still completes.
   strategy:
     rollingUpdate:
       maxSurge: 1
-      maxUnavailable: 1
+      maxUnavailable: {{ ternary 0 1 $v.spareGpu }}
   progressDeadlineSeconds: {{ add $v.startupSeconds $v.drainSeconds 300 }}
   template:
     metadata:

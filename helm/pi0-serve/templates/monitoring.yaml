@@ -10,7 +10,7 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "pi0.selector" . | nindent 6 }}
-      app.kubernetes.io/component: replicas
+      app.kubernetes.io/component: metrics
   endpoints:
     - {port: metrics, interval: 15s}
 {{- end }}
@@ -22,7 +22,7 @@ metadata:
   name: {{ $name }}
   labels: {{ toJson $labels }}
 spec:
-  {{- $ours := printf "job=%q, namespace=%q" (printf "%s-headless" $name) .Release.Namespace }}
+  {{- $ours := printf "job=%q, namespace=%q" (printf "%s-metrics" $name) .Release.Namespace }}
   {{- .Files.Get "files/alerts.yaml" | replace "job=\"pi0-serve\"" $ours | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboards }}

@@ -1,4 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- if and (ne .Values.service.type "ClusterIP") (not (contains "ipBlock" (toJson .Values.networkPolicy.robots))) }}
+{{- fail "robots outside the cluster would be blocked: add an ipBlock to networkPolicy.robots" }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -23,10 +23,22 @@ kind: Service
 metadata:
   name: {{ include "pi0.name" . }}-headless
   labels: {{- include "pi0.labels" . | nindent 4 }}
-    app.kubernetes.io/component: replicas
 spec:
   clusterIP: None
   selector: {{- include "pi0.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
+---
+# Every pod, since one that drains still serves robots.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "pi0.name" . }}-metrics
+  labels: {{- include "pi0.labels" . | nindent 4 }}
+    app.kubernetes.io/component: metrics
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "pi0.selector" . | nindent 4 }}
+  ports:
     - {name: metrics, port: 9464, targetPort: metrics}

@@ -48,7 +48,7 @@ def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
         path = gcs.download(source, bucket_credentials, _cache(), partial(_check_listing, source))
     elif not path.exists():
         if not (hub := HUB_ID.fullmatch(source)):
-            raise SetupError(f"the checkpoint {source!r} is neither a folder nor a Hub id")
+            raise SetupError(f"the checkpoint {_shown(source)!r} is neither a folder nor a Hub id")
         inside = f"{hub['folder'].rstrip('/')}/" if hub["folder"] else ""
         # A training run's repository also holds every step and its optimiser.
         path = _from_hub(
@@ -116,6 +116,11 @@ def find_action_tokenizer(given: str | None, folder: Path, trained_with: str | N
         raise SetupError(f"{error}. Copy it here, and {remedy}") from error
 
 
+def _shown(url: str) -> str:
+    """Without a password or a signature, which must not be logged."""
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
+
+
 def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pi0-serve"
 
@@ -142,11 +147,10 @@ def _download(url: str) -> Path:
     target = cache / f"tokenizer-{hashlib.sha256(url.encode()).hexdigest()[:16]}.model"
     if target.exists():
         return target
-    shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # a password or a signature must not be logged
     try:
         if huggingface_hub.is_offline_mode():
             raise SetupError("HF_HUB_OFFLINE is set")
-        log.info("downloading the tokenizer from %s", shown)
+        log.info("downloading the tokenizer from %s", _shown(url))
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             incoming = Path(scratch) / target.name
@@ -159,7 +163,7 @@ def _download(url: str) -> Path:
     except (OSError, http.client.HTTPException, SetupError) as error:
         reason = "a bad URL" if isinstance(error, http.client.InvalidURL) else error
         raise SetupError(
-            f"cannot download the tokenizer ({reason}). On a machine with a network, fetch {shown} "
-            "(it needs no account), copy it here and pass --tokenizer FILE"
+            f"cannot download the tokenizer ({reason}). On a machine with a network, fetch "
+            f"{_shown(url)} (it needs no account), copy it here and pass --tokenizer FILE"
         ) from error
     return target
