@@ -13,6 +13,7 @@ import torch
 from benchmarks.lockstep import Lockstep, blank_cameras, other_colour, random_colour
 
 EPISODES, DELAYS_MS = 500, (0, 100, 200, 300, 400)
+TEN_STEPS = {"num_steps": 10}  # as real checkpoints have, since the defaults are chosen for them
 PLOT = Path("docs/images/delay.png")
 # The recipe's rtc_mode, and whether the robot stops for each chunk.
 WAYS = {
@@ -60,7 +61,10 @@ def sweep():
     for schedule in ("exp", "linear", "ones", "zeros"):
         for weight in (2.5, 5, 10, 20):
             policy = Lockstep(
-                rtc_mode="guided", rtc_schedule=schedule, rtc_max_guidance_weight=weight
+                **TEN_STEPS,
+                rtc_mode="guided",
+                rtc_schedule=schedule,
+                rtc_max_guidance_weight=weight,
             )
             episodes = policy.run(range(10**6, 10**6 + EPISODES), delay_ms=200)
             report(f"guided, {schedule}, {weight}, at 200 ms", episodes)
@@ -72,7 +76,7 @@ def delay():
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     axes = figure.subplots(1, 3)
     for shift, (name, (mode, stops)) in enumerate(WAYS.items(), -2):
-        policy = Lockstep(rtc_mode=mode)
+        policy = Lockstep(**TEN_STEPS, rtc_mode=mode)
         rows = [
             report(f"{name}, {ms} ms", policy.run(range(EPISODES), ms, stops)) for ms in DELAYS_MS
         ]

@@ -136,3 +136,11 @@ def test_stop_and_wait_runs_n_steps_of_each_chunk():
     requests = [action if action is None else action[0] for action in robot.run(12, delay=2)]
     assert requests == [None, None, 1, 1, 1, 1, None, None, 2, 2, 2, 2]
     assert robot.tickets[1].deadline is None and robot.starved == 0
+
+
+def test_a_slow_first_chunk_widens_what_the_second_must_continue():
+    buffer = ActionBuffer(hz=50, horizon=50, replan_after=25, stop_and_wait=False)
+    buffer.splice(buffer.issue(0), np.zeros((50, 1), np.float32), arrived_at=0.41)
+    while not buffer.is_due():
+        buffer.pop()
+    assert (buffer.issue(1).delay_steps, buffer.delay_steps) == (21, None)

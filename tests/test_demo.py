@@ -59,7 +59,7 @@ def test_it_succeeds_by_reading_the_prompt_and_the_cameras(shipped):
 
 def test_real_time_chunking_keeps_it_smooth_and_successful_at_200_ms(shipped):
     plain = Lockstep(rtc_mode="off").run(SEEDS, 200)
-    for episodes in (shipped.run(SEEDS, 200), Lockstep(rtc_mode="guided").run(SEEDS, 200)):
+    for episodes in (shipped.run(SEEDS, 200), Lockstep(rtc_mode="trained").run(SEEDS, 200)):
         assert episodes.success.mean() >= 0.95
         assert episodes.boundary_jerk.mean() < plain.boundary_jerk.mean() / 2
 

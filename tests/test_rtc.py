@@ -140,7 +140,10 @@ def test_trained_mode_clamps_rows_and_shows_them_at_time_zero(name):
     actions = sampler.denoise(Flow(*flow), lengths, cache.clone())[0]
 
     x = torch.cat([flow[2][0, :3], flow[0][0, 3:]])
-    times = [model.condition_on(embed_time(float(i >= 3), 32, 0.004, 4.0)) for i in range(50)]
+    times = [
+        model.condition_on(embed_time(torch.tensor(float(i >= 3)), 32, 0.004, 4.0))
+        for i in range(50)
+    ]
     tokens = torch.stack(
         [model.embed_actions(row, time) for row, time in zip(x, times, strict=True)]
     )

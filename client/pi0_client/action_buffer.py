@@ -75,7 +75,9 @@ class ActionBuffer:
 
     def issue(self, now: float) -> Ticket:
         left = len(self)
-        delay = left // 2 if self.delay_steps is None else self.delay_steps
+        delay = self.delay_steps
+        if delay is None:  # too low a guess gives a jump; too high a one only commits for longer
+            delay = max(left // 2, math.ceil(sum(self._latest) * self._hz))
         # A robot at rest is not harmed by waiting, so it does not push ahead of those that move.
         can_wait = left if self.in_motion else self._horizon - self.replan_after
         deadline = None if self._stop_and_wait else now + can_wait / self._hz

@@ -90,7 +90,8 @@ def _server() -> Iterator[str]:
 
 
 def _echo(line: str) -> str:
-    progress(f"server: {line.rstrip()}")
+    if " INFO a robot " not in line:
+        progress(f"server: {line.rstrip()}")
     return line
 
 

@@ -69,8 +69,8 @@ def make_recipe() -> Recipe:
         action_horizon=HORIZON,
         control_hz=HZ,
         min_period=0.05,
-        rtc_mode="trained",
-        rtc_training_max_delay=HORIZON // 2,
+        num_steps=20,  # with 10, one chunk in a few hundred blends both paths, and meets the wall
+        rtc_training_max_delay=HORIZON // 2,  # so that `--rtc trained` can be compared too
     )
 
 

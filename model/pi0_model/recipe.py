@@ -107,7 +107,7 @@ class Recipe:
     max_normalized_action: float = 10.0
 
     rtc_mode: RtcMode = "guided"
-    rtc_schedule: RtcSchedule = "exp"
+    rtc_schedule: RtcSchedule = "linear"
     rtc_max_guidance_weight: float = 10.0
     rtc_execution_horizon: int | None = None  # the steps that are guided; None is all
     rtc_training_max_delay: int = 0

@@ -29,7 +29,7 @@ EVERYTHING = {
     "gpu": False,
     "recipe": {"num_steps": 4},
     "extraArgs": ["--max-batch", 2],
-    "env": [{"name": "PI0_RTC", "value": "guided"}],
+    "env": [{"name": "PI0_RTC", "value": "trained"}],
     "checkpointClaim": "weights",
     "cacheClaim": "cache",
     "tls": {"secret": "certificate", "clientCaSecret": "certificate"},
@@ -204,7 +204,7 @@ def test_with_every_option_the_container_starts_and_its_probes_pass(cluster, tmp
         )
         with PolicyClient(server.address, credentials=credentials) as client:
             assert client.infer(robot.frames(), robot.joints(), robot.task).actions.shape == (50, 3)
-            assert client.describe().rtc_mode == "guided"
+            assert client.describe().rtc_mode == "trained"
 
     monitoring = "/apis/monitoring.coreos.com/v1/namespaces/robots"
     wanted = cluster.call(f"{monitoring}/servicemonitors/pi0-serve")["spec"]["selector"][

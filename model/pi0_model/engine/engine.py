@@ -26,6 +26,7 @@ class Plan:
     name: str
     vision_block: RunVisionBlock = VisionBlock.forward
     ops: Ops = PLAIN
+    last_ops: Ops | None = None  # the last stage's, where they differ
     # By stage and batch size, where tuning found something faster than `ops`.
     tuned: Mapping[tuple[str, int], Ops] = field(default_factory=dict)
     compiled: bool = False
@@ -110,12 +111,11 @@ class Engine:
 
     def _stages_for(self, bucket: Bucket) -> tuple[Stage, Stage, Stage]:
         plan, space, (batch, cameras, _) = self.plan, self._workspace, bucket
+        last_ops = plan.tuned.get(("denoise", batch), plan.last_ops or plan.ops)
         return (
             self._stage(space.vision, batch * cameras, using=plan.vision_block),
             self._stage(space.prefix, bucket, using=plan.tuned.get(("prefix", batch), plan.ops)),
-            self._stage(
-                space.generate, batch, cameras, using=plan.tuned.get(("denoise", batch), plan.ops)
-            ),
+            self._stage(space.generate, batch, cameras, using=last_ops),
         )
 
     def _stage(self, method: Callable[..., None], *shape: Hashable, using: object) -> Stage:

@@ -105,10 +105,8 @@ class Startup:
         onednn.pack(self._model.vision, self._model.language)
         if isinstance(self._model, Pi0) and not self._needs_gradients:
             onednn.pack(self._model.expert)
-        tuned = {
-            ("denoise", batch): PLAIN for batch in self.buckets.batches if self._needs_gradients
-        }
-        return Plan("eager, prepacked weights", ops=onednn.OPS, tuned=tuned)
+        last_ops = PLAIN if self._needs_gradients else None
+        return Plan("eager, prepacked weights", ops=onednn.OPS, last_ops=last_ops)
 
     def compiled(self) -> Plan:
         vision_block = compiled.compile_function(VisionBlock.forward)
