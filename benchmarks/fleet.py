@@ -37,22 +37,25 @@ def overhead() -> None:
     request.ClearField("noise")
     message, seconds = request.SerializeToString(), 10
 
-    async def robot(address: str, until: float) -> int:
+    async def robot(address: str, connect_at: float, start: float) -> int:
         async with grpc.aio.insecure_channel(
             address, [("grpc.use_local_subchannel_pool", 1)]
         ) as channel:
+            await asyncio.sleep(connect_at - time.monotonic())
             call = channel.stream_stream(
                 "/pi0.v1.PolicyService/Infer", None, pb.InferResponse.FromString
             )()
             chunks = 0
-            while time.monotonic() < until:
+            await asyncio.sleep(start - time.monotonic())
+            while time.monotonic() < start + seconds:
                 await call.write(message)
                 chunks += (await call.read()).HasField("chunk")
             return chunks
 
     async def flat_out(address: str, streams: int) -> None:
-        started = time.monotonic()
-        chunks = await asyncio.gather(*(robot(address, started + seconds) for _ in range(streams)))
+        started = time.monotonic() + 3  # by when all have connected
+        turns = np.linspace(started - 3, started - 1, streams)
+        chunks = await asyncio.gather(*(robot(address, at, started) for at in turns))
         rate = sum(chunks) / (time.monotonic() - started)
         print(
             f"zero-time engine, {streams} bare streams: {rate:.0f}/s; at least {min(chunks)} each"

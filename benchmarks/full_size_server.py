@@ -9,13 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks import full_size
 from pi0_client import PolicyClient
 from pi0_client.load import run_load
+from pi0_model.network.ops import linear
 from tests.reference import relative_error
 from tests.server_process import ServerProcess
 
@@ -91,6 +94,14 @@ def run_lerobot(
     return result["actions"], total
 
 
+def matmul_gigaflops() -> float:
+    """This CPU's rate on the prefix's largest product, in bfloat16 with prepacked weights."""
+    x, weight = (torch.randn(rows, 16384).bfloat16() for rows in (768, 2048))
+    weight = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+    seconds = np.median(timeit.repeat(lambda: linear(x, weight), number=1, repeat=30))
+    return 2 * 768 * 2048 * 16384 / seconds / 1e9
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", choices=["pi0", "pi05"], default="pi0")
@@ -107,6 +118,8 @@ def main() -> None:
     observation = full_size.observation(arguments.policy)
     if arguments.lerobot_python:
         observation["noise"] = np.random.default_rng(0).standard_normal((50, 32), np.float32)
+    if arguments.device == "cpu":
+        print(f"matrix products run at {matmul_gigaflops():.0f} GFLOP/s")
     ours, our_ms = run_ours(folder, observation, arguments)
     if arguments.lerobot_python:
         theirs, their_ms = run_lerobot(folder, observation, arguments)

@@ -1,12 +1,16 @@
 """Camera frames: reading what callers pass, and the resize rules that the server shares."""
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pi0_client.errors import InvalidObservation
+
+T = TypeVar("T")
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
@@ -50,6 +54,25 @@ def as_pixels(frame: Any, camera: str) -> NDArray[np.uint8]:
     return array.astype(np.uint8)
 
 
+def packed(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Contiguous. Copying colour by colour is several times quicker than numpy's own way."""
+    if pixels.flags.c_contiguous:
+        return pixels
+    copy = np.empty(pixels.shape, np.uint8)
+    for colour in range(3):
+        copy[..., colour] = pixels[..., colour]
+    return copy
+
+
+def side_by_side(jobs: Sequence[Callable[[], T]], worthwhile: bool) -> list[T]:
+    """Pillow lets other threads run while it resizes."""
+    if len(jobs) < 2 or not worthwhile:
+        return [job() for job in jobs]
+    with ThreadPoolExecutor(len(jobs) - 1) as threads:
+        others = [threads.submit(job) for job in jobs[1:]]
+        return [jobs[0](), *(other.result() for other in others)]
+
+
 def fitted_shape(height: int, width: int, side: int) -> tuple[int, int]:
     # In this order, as in training: for some sizes the long side comes out one short of `side`.
     ratio = max(width / side, height / side)
@@ -67,7 +90,9 @@ def resize(pixels: NDArray[np.uint8], side: int, rule: str = "bilinear") -> NDAr
     if rule == "pillow_bilinear":
         from PIL import Image  # slow to import, and not every checkpoint needs it
 
-        return np.asarray(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling.BILINEAR))
+        return np.asarray(
+            Image.fromarray(packed(pixels)).resize(shape[::-1], Image.Resampling.BILINEAR)
+        )
     used, above, below, down, left, right, across = _sampling(*pixels.shape[:2], *shape)
     # Only the sampled pixels become floats, so the cost hardly grows with the frame.
     rows = pixels[used].reshape(len(used), -1)

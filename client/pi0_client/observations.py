@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pi0_client.errors import InvalidObservation
-from pi0_client.frames import as_array, as_pixels, resize
+from pi0_client.frames import as_array, as_pixels, packed, resize, side_by_side
 from pi0_client.replies import Description
 from pi0_proto import policy_pb2 as pb
 
@@ -55,12 +56,13 @@ def build_request(
     except ValueError as error:
         raise InvalidObservation(f"the prompt or a camera's name is not text: {error}") from error
     side, rule = description.image_size, description.resize_rule
-    for message, pixels in zip(messages, frames.values(), strict=True):
-        # A small frame is left to the server, which needs no rounding. So is an unknown rule.
-        if max(pixels.shape[:2]) > side and rule != "unspecified":
-            pixels = resize(pixels, side, rule)
-            pixels = pixels if pixels.dtype == np.uint8 else np.rint(pixels).astype(np.uint8)
-            message.resized = True
+    # A small frame is left to the server, which needs no rounding. So is an unknown rule.
+    large = [n for n, f in frames.items() if max(f.shape[:2]) > side and rule != "unspecified"]
+    jobs = [partial(resize, frames[name], side, rule) for name in large]
+    resized = dict(zip(large, side_by_side(jobs, rule == "pillow_bilinear"), strict=True))
+    for message, (name, pixels) in zip(messages, frames.items(), strict=True):
+        pixels, message.resized = resized.get(name, pixels), name in resized
+        pixels = pixels if pixels.dtype == np.uint8 else np.rint(pixels).astype(np.uint8)
         write_frame(message, pixels[..., ::-1] if bgr else pixels, jpeg_quality)
     return request
 
@@ -84,10 +86,10 @@ def write_frame(
 ) -> None:
     if jpeg_quality is None:
         message.raw.height, message.raw.width, _ = pixels.shape
-        message.raw.rgb = pixels.tobytes()
+        message.raw.rgb = packed(pixels).tobytes()
         return
     from PIL import Image  # slow to import, and seldom needed
 
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=jpeg_quality)
+    Image.fromarray(packed(pixels)).save(file, "JPEG", quality=jpeg_quality)
     message.encoded = file.getvalue()

@@ -3,13 +3,14 @@
 import io
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pi0_client.frames import resize
+from pi0_client.frames import resize, side_by_side
 from pi0_model.errors import CameraError, FrameError, ObservationError
 from pi0_model.normalization import Floats
 from pi0_model.recipe import Recipe
@@ -45,8 +46,13 @@ def read_request(
         raise ObservationError(f"deadline_ms must be 0 or more, not {request.deadline_ms}")
     leftover = request.leftover.actions
     frames = {frame.camera: frame for frame in request.frames}
+    recipe = transforms.recipe
+    jobs = [partial(_read_frame, frames[name], recipe) for name in cameras.values()]
+    by_pillow = recipe.image_resize == "pillow_bilinear" and not is_quick(
+        request, recipe.image_size
+    )
     item = transforms.prepare(
-        [_read_frame(frames[name], transforms.recipe) for name in cameras.values()],
+        side_by_side(jobs, by_pillow),
         _read_floats(request.state, "the state"),
         request.prompt,
         noise=_read_matrix(request.noise, "the noise") if request.HasField("noise") else None,

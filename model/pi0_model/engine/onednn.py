@@ -60,9 +60,8 @@ def _take_weight(layer: nn.Linear) -> Tensor:
 
 
 def _gated_mlp(normed: Tensor, weight: _GateAndUp) -> Tensor:
-    product = torch.ops.mkldnn._linear_pointwise
-    gate = product(normed, weight.gate, None, "gelu", [], "tanh")
-    hidden: Tensor = product.binary(normed, gate, weight.up, None, "mul")
+    gate = ops.gelu_linear(normed, weight.gate)
+    hidden: Tensor = torch.ops.mkldnn._linear_pointwise.binary(normed, gate, weight.up, None, "mul")
     return hidden
 
 

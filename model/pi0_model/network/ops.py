@@ -38,6 +38,13 @@ def linear(x: Tensor, weight: Tensor | fp8.Scaled, bias: Tensor | None = None) -
     return F.linear(x, weight, bias)
 
 
+def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.is_mkldnn:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "tanh")
+        return product
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
 def rms_norm(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     normed = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
     return normed * scale if shift is None else torch.addcmul(shift, normed, scale)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pi0_model.network.ops import NORM_EPS, linear
+from pi0_model.network.ops import NORM_EPS, gelu_linear, linear
 from pi0_model.network.sizes import VisionSizes
 
 
@@ -28,8 +28,8 @@ class VisionBlock(nn.Module):
         qkv = qkv.view(-1, sizes.tokens, 3, sizes.heads, sizes.width // sizes.heads)
         attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
         x = x + linear(attended.transpose(1, 2).reshape_as(x), self.out.weight, self.out.bias)
-        hidden = linear(mlp_norm(x).to(normed.dtype), self.up.weight, self.up.bias)
-        x = x + linear(F.gelu(hidden, approximate="tanh"), self.down.weight, self.down.bias)
+        hidden = gelu_linear(mlp_norm(x).to(normed.dtype), self.up.weight, self.up.bias)
+        x = x + linear(hidden, self.down.weight, self.down.bias)
         return x, following_norm(x).to(normed.dtype)
 
 
