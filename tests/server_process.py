@@ -63,6 +63,7 @@ class ServerProcess:
             self._lines.put(line)
             if echo:
                 print(f"server: {line}", end="", file=sys.stderr)
+        self.process.stderr.close()
         self._lines.put(None)
 
 
