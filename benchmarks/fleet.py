@@ -23,12 +23,13 @@ HZ = 50
 
 def capacity() -> None:
     """Robots replan every 25 of 50 steps."""
-    for model, start in (("h100", 22), ("serial", 8)):
+    for model, start in (("h100", 23), ("serial", 8)):
         with ServerProcess(command=modelled.command(model)) as server:
-            load = partial(run_load, [server.address], hz=HZ)
-            most, _ = most_robots(partial(load, seconds=8), start, limit=start + 6)
-            print(f"{model}, at its most: {load(most, seconds=30)}")
-            print(f"{model}, at twice that: {load(2 * most, seconds=30)}")
+            # In a shorter trial, the robots' buffers hide a slight overload.
+            load = partial(run_load, [server.address], hz=HZ, seconds=30)
+            most, report = most_robots(load, start, limit=start + 3)
+            print(f"{model}, at its most: {report}")
+            print(f"{model}, at twice that: {load(2 * most)}")
 
 
 def overhead() -> None:
