@@ -3,6 +3,9 @@
 import json
 import ssl
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from socket import create_connection
 from types import SimpleNamespace
 
 import grpc
@@ -12,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from websockets import ConnectionClosed, InvalidHandshake, InvalidStatus
 from websockets.sync.client import connect
 
+from benchmarks import modelled
 from pi0_client import Controller, Credentials, PolicyClient, ServerUnavailable, Unauthorized
 from pi0_model.errors import SetupError
 from pi0_server import tokens
@@ -172,7 +176,7 @@ def pki(tmp_path):
     ours = trustme.CA()
     return SimpleNamespace(
         server=issue("server", ours), robot=issue("robot", ours),
-        stranger=issue("stranger", trustme.CA()), issue=issue,
+        stranger=issue("stranger", trustme.CA()), issue=issue, authority=ours,
     )  # fmt: skip
 
 
@@ -213,6 +217,31 @@ def test_mutual_tls_and_replacing_its_files(serve, policy, case, pki, endpoint):
         assert over_tls(server, case, endpoint, **renewed) == (50, 14)
         with pytest.raises(KEPT_OUT):
             over_tls(server, case, endpoint, **robot | {"ca": renewed["ca"]})
+
+
+def test_robots_connect_all_at_once_while_the_certificate_is_renewed(pki):
+    """In its own process, since the fault was a crash."""
+    files = pki.server
+    context = ssl.create_default_context(cafile=files.ca)
+    context.set_alpn_protocols(["h2"])
+    flags = "--tls-cert", files.certificate, "--tls-key", files.key
+    with ServerProcess(*flags, command=modelled.command("zero")) as server:
+        host, port = server.address.split(":")
+
+        def shake_hands(_):
+            with (
+                create_connection((host, port), 10) as plain,
+                context.wrap_socket(plain, server_hostname="localhost") as secure,
+            ):
+                return secure.getpeercert()["serialNumber"]
+
+        with ThreadPoolExecutor(16) as robots:
+            serials = robots.map(shake_hands, range(2000))
+            for _ in range(3):
+                time.sleep(0.3)
+                pki.issue("server", pki.authority)
+            seen = set(serials)
+        assert len(seen | {shake_hands(0)}) > 1 and server.process.poll() is None
 
 
 def test_a_controller_checks_the_name_that_it_looked_up(serve, policy, case, pki, token_file):

@@ -2,6 +2,7 @@
 
 import logging
 import ssl
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import grpc
 from pi0_model.errors import SetupError
 
 log = logging.getLogger(__name__)
+
+_HANDOVER_SECONDS = 0.2
 
 
 class Tls:
@@ -24,12 +27,25 @@ class Tls:
             raise SetupError(self._problem(error)) from None
 
     def for_grpc(self) -> grpc.ServerCredentials:
+        in_use = self._files
+
         def configuration() -> grpc.ServerCertificateConfiguration:
-            self._refresh()
-            certificate, key, *client_ca = self._files
+            certificate, key, *client_ca = in_use
             return grpc.ssl_server_certificate_configuration([(key, certificate)], *client_ca)
 
-        return grpc.dynamic_ssl_server_credentials(configuration(), configuration, self._mutual)
+        def renewed() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal in_use
+            self._refresh()
+            if in_use is self._files:
+                return None
+            in_use = self._files
+            # gRPC frees the old one even if a handshake is about to take it, and then crashes
+            # (github.com/grpc/grpc/issues/36693). Its lock holds later ones back meanwhile.
+            time.sleep(_HANDOVER_SECONDS)
+            return configuration()
+
+        fetcher: Any = renewed  # the stubs do not know that None means unchanged
+        return grpc.dynamic_ssl_server_credentials(configuration(), fetcher, self._mutual)
 
     def for_asyncio(self) -> ssl.SSLContext:
         def use_the_latest(connection: Any, *_: object) -> None:
