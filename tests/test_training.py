@@ -208,12 +208,28 @@ def test_a_bad_example_is_refused(change, cause):
         collate([setup.examples[0]._replace(**change)], setup.transforms, CPU)
 
 
-def test_a_checkpoint_is_never_saved_over_other_files(tmp_path):
-    setup = Setup("lerobot_pi0")
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(SetupError, match="not empty"):
-        save_checkpoint(tmp_path, setup.model, setup.recipe, setup.checkpoint.tokenizer)
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+def test_data_that_moves_a_constant_dimension_is_refused():
+    setup = Setup("lerobot_pi05")
+    moved = setup.examples[0]._replace(actions=setup.examples[0].actions + 0.001)
+    with pytest.raises(ObservationError, match=r"dimensions \[4\], which are constant"):
+        collate([moved], setup.transforms, CPU)
+
+
+def test_mistyped_options_are_refused():
+    with pytest.raises(ValueError, match="adamw or muon"):
+        Options(steps=1, optimizer="Muon")
+    with pytest.raises(ValueError, match="a tuple"):
+        Lora(on="expert")
+
+
+def test_a_checkpoint_is_neither_saved_over_other_files_nor_lost(tmp_path):
+    setup, taken = Setup("lerobot_pi0"), tmp_path / "run"
+    taken.mkdir()
+    (taken / "notes.txt").write_text("mine")
+    with pytest.raises(SetupError, match=f"not empty, .* saved as {taken}-2"):
+        save_checkpoint(taken, setup.model, setup.recipe, setup.checkpoint.tokenizer)
+    assert [path.name for path in taken.iterdir()] == ["notes.txt"]
+    assert open_checkpoint(f"{taken}-2").recipe == setup.recipe
 
 
 def test_a_checkpoint_saved_in_format_1_still_gives_its_actions():

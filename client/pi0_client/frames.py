@@ -84,6 +84,8 @@ def fitted_shape(height: int, width: int, side: int) -> tuple[int, int]:
 
 def resize(pixels: NDArray[np.uint8], side: int, rule: str = "bilinear") -> NDArray[Any]:
     """Fit a frame inside a square. "bilinear" has no antialiasing and no rounding."""
+    if pixels.shape[2:] != (3,):
+        raise InvalidObservation(f"the frame has shape {pixels.shape}, expected (height, width, 3)")
     shape = fitted_shape(pixels.shape[0], pixels.shape[1], side)
     if shape == pixels.shape[:2]:
         return pixels

@@ -10,6 +10,7 @@ from pi0_model.recipe import STATISTICS_FOR, Normalization, Statistics, Style
 Floats = NDArray[np.float32]
 
 _FAR_DEVIATIONS, _FAR_HALF_RANGES = 8, 4  # from the middle
+_BLOWN_UP = 100
 
 
 class Normalizer:
@@ -45,6 +46,12 @@ class Normalizer:
         return tuple(
             i for i, value in enumerate(y.tolist()) if abs(value) > limit and not self._flat[i]
         )
+
+    def blown_up(self, y: NDArray[Any]) -> list[int]:
+        """The dimensions with no spread in the statistics, in which normalised rows do move."""
+        if self._mode == "identity":
+            return []
+        return np.flatnonzero(self._flat & (np.abs(y).max(axis=0) > _BLOWN_UP)).tolist()
 
     def to_robot(self, y: NDArray[Any]) -> NDArray[Any]:
         if self._mode == "identity":

@@ -152,6 +152,11 @@ class Transforms:
             )
         target = np.zeros(self.noise_shape, np.float32)
         target[:, : expected[1]] = self._actions.to_model(self._from_anchor(actions, anchor))
+        if moved := self._actions.blown_up(target[:, : expected[1]]):
+            raise ObservationError(
+                f"the actions move in dimensions {moved}, which are constant in the recipe's "
+                "statistics, and would swamp the loss; give action_statistics that fit this data"
+            )
         return target
 
     def _from_anchor(self, actions: Floats, anchor: NDArray[Any]) -> Floats:

@@ -1,5 +1,6 @@
 """Our own checkpoints: the weights in use, a whole recipe, and the tokenizer."""
 
+import itertools
 import operator
 import shutil
 import tempfile
@@ -35,9 +36,12 @@ def save_checkpoint(
     dtype: torch.dtype = torch.float32,
 ) -> None:
     """The folder appears whole or not at all. LoRA updates are merged."""
-    folder = Path(folder).expanduser()
-    if folder.exists() and any(folder.iterdir()):
-        raise SetupError(f"{folder} is not empty; a checkpoint is never saved over other files")
+    folder = Path(folder).expanduser().resolve()
+    if _is_taken(folder):  # the training must not be lost, nor the old weights served unawares
+        others = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
+        free = next(itertools.filterfalse(_is_taken, others))
+        save_checkpoint(free, model, recipe, tokenizer, dtype)
+        raise SetupError(f"{folder} is not empty, so the checkpoint was saved as {free} instead")
     tensors, head = {}, model.sizes.language.head_dim
     for parameter, parts in parts_by_parameter(model.sizes).items():
         stacked = operator.attrgetter(parameter)(model)
@@ -58,3 +62,7 @@ def save_checkpoint(
         suffix = ".json" if tokenizer.path.suffix == ".json" else ".model"
         shutil.copyfile(tokenizer.path, partial / f"tokenizer{suffix}")
         partial.replace(folder)
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() and (path.is_file() or any(path.iterdir()))

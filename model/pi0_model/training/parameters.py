@@ -20,6 +20,10 @@ class Lora:
     rank: int = 16
     alpha: float = 16
 
+    def __post_init__(self) -> None:
+        if not self.on or not set(self.on) <= {"language", "expert"}:
+            raise ValueError(f'on must be a tuple of "language" or "expert", not {self.on!r}')
+
 
 Trained = Literal["all", "all_but_vision", "expert"] | Lora
 

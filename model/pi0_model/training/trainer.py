@@ -31,6 +31,10 @@ class Options:
     compile: bool = False
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        if self.optimizer not in ("adamw", "muon"):
+            raise ValueError(f"optimizer must be adamw or muon, not {self.optimizer!r}")
+
 
 def train(
     model: Model, transforms: Transforms, batches: Iterable[Sequence[Example]], options: Options
