@@ -95,6 +95,28 @@ def test_a_fast_libero_fine_tune_is_dated_by_its_save(editable, seconds, mode):
     assert copy.open(config="pi0_fast_libero").recipe.state_normalization == mode
 
 
+def test_a_custom_robot_is_asked_what_openpi_s_configs_differ_in(editable):
+    robot = {"cameras": [{"key": "top"}], "action_horizon": 9, "relative_actions": []}
+    aloha, fast = editable("openpi_pi0_aloha"), editable("openpi_pi0_fast_droid")
+    with fast.json("_CHECKPOINT_METADATA") as record:
+        record["commit_timestamp_nsecs"] = int(1.745e18)  # April 2025
+    z_scores = dict.fromkeys(("state_normalization", "action_normalization"), "mean_std")
+    for copy, size, answers in ((aloha, 14, {"robot_conversion": "aloha"}), (fast, 8, z_scores)):
+        known = robot | {"state_dim": size, "action_dim": size}
+        known |= {"black_slots": [], "prompt_state_width": 0}
+        copy.write_recipe(**known)
+        with pytest.raises(SetupError, match=f"--recipe with {', '.join(answers)}$"):
+            copy.open(config=None)
+        copy.write_recipe(**known | answers)
+        assert answers.items() <= vars(copy.open(config=None).recipe).items()
+
+
+def test_a_recipe_in_the_params_folder_is_read(editable):
+    copy = editable(DROID)
+    (copy.folder / "params/recipe.json").write_text('{"control_hz": 7}')
+    assert copy.open().recipe.control_hz == 7
+
+
 def test_a_custom_robot_is_asked_what_its_prompt_held(editable):
     copy, prompts = editable(DROID), {}
     robot = {"cameras": [{"key": "top"}], "state_dim": 8, "action_dim": 8, "action_horizon": 9}

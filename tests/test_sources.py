@@ -7,11 +7,13 @@ import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
 
 from pi0_model.checkpoint import sources
+from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.errors import ObservationError, SetupError
 from pi0_model.tokenizer import load_tokenizer
 from pi0_model.transforms import Transforms
@@ -141,6 +143,20 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
         sources.find_checkpoint("~/nowhere")
     with pytest.raises(SetupError, match="'https://host/run' is neither"):
         sources.find_checkpoint("https://user:password@host/run?signature=1")
+
+
+@pytest.mark.parametrize("place", ["", "checkpoints", "checkpoints/last"])
+def test_a_recipe_above_the_weights_is_read(tmp_path, place):
+    folder = tmp_path / "checkpoints/last/pretrained_model"
+    shutil.copytree(reference.checkpoint("lerobot_pi0"), folder)
+    (file := tmp_path / place / "recipe.json").write_text('{"control_hz": 7}')
+    assert open_checkpoint(tmp_path, tokenizer=Path(reference.TOKENIZER)).recipe.control_hz == 7
+
+    (folder / "recipe.json").write_text('{"control_hz": 9, "num_steps": 3}')
+    with pytest.raises(SetupError, match="keep one"):
+        open_checkpoint(tmp_path, tokenizer=reference.TOKENIZER)
+    recipe = open_checkpoint(tmp_path, tokenizer=reference.TOKENIZER, recipe_file=str(file)).recipe
+    assert (recipe.control_hz, recipe.num_steps) == (7, 3)
 
 
 def test_a_hub_id_is_downloaded_and_then_works_offline(site, tmp_path):

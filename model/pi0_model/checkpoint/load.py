@@ -50,21 +50,21 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: str,
+    source: str | Path,
     *,
-    recipe_file: Path | None = None,
+    recipe_file: str | Path | None = None,
     num_steps: int | None = None,
     rtc_mode: RtcMode | None = None,
     **extras: Any,
 ) -> Checkpoint:
     """`extras` are the fields of `Extras`."""
-    given = Extras(**extras)
-    folder = sources.find_checkpoint(source, given.bucket_credentials)
+    source = str(source)
+    given = Extras(**{name: str(value) for name, value in extras.items() if value is not None})
+    named, folder = sources.locate(source, given.bucket_credentials)
+    own_recipe = None if recipe_file is None else Path(recipe_file).expanduser()
     draft = Draft()
-    if (folder / "recipe.json").exists():
-        draft.override_from(folder / "recipe.json")
-    if recipe_file is not None:
-        draft.override_from(recipe_file.expanduser())
+    for file in filter(None, (sources.find_recipe(named, folder, own_recipe), own_recipe)):
+        draft.override_from(file)
     if num_steps is not None:
         draft.override("num_steps", num_steps, "--num-steps")
     if rtc_mode is not None:
@@ -94,6 +94,8 @@ def _read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
     is_openpi = not is_ours and openpi.wrote(folder)
     if not is_openpi and (draft.get("openpi_config") or extras.norm_stats):
         raise SetupError(f"--config and --norm-stats are for openpi checkpoints; {folder} is none")
+    if draft.overridden("lora_scale") and not is_openpi:
+        raise SetupError(f"lora_scale is for openpi checkpoints; {folder} is none")
     if extras.base_checkpoint and not (folder / peft.CONFIG).exists():
         raise SetupError(f"--base-checkpoint is for adapters, and {folder} has no {peft.CONFIG}")
     if is_openpi:

@@ -23,6 +23,8 @@ def find_all(folder: Path) -> dict[str, Path]:
 def choose(place: Path, asset: str | None) -> Path:
     if place.is_file():
         return place
+    if not place.exists():
+        raise SetupError(f"--norm-stats: there is nothing at {place}")
     found = find_all(place)
     if not found:
         raise SetupError(

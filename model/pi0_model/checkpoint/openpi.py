@@ -42,7 +42,7 @@ def read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
         log.warning("it was converted with a horizon of %r; check that --config is right", horizon)
     given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
     if not (given or draft.get("raw_units")):
-        place = extras.norm_stats.expanduser() if extras.norm_stats else folder
+        place = Path(extras.norm_stats).expanduser() if extras.norm_stats else folder
         norm_stats.read_into(
             draft, norm_stats.choose(place, config.asset if config else None), config is None
         )

@@ -16,6 +16,7 @@ from pi0_model.typed_json import convert, read_object
 # A released checkpoint's URL, or its copy in openpi's own cache.
 _RELEASED = re.compile(r"(^gs://|/)openpi-assets/checkpoints/(\w+/)??(?P<name>\w+)(/params)?/*$")
 _SEPTEMBER_2025 = datetime(2025, 9, 1, tzinfo=timezone.utc).timestamp()
+_ALOHA_SIZE = 14
 _CUSTOM = ("cameras", "state_dim", "action_dim", "action_horizon", "relative_actions")
 
 
@@ -65,10 +66,11 @@ def apply_presets(
     match = _RELEASED.search(source)
     released = match["name"] if match and match["name"] in PRESETS.configs else None
     name = draft.get("openpi_config") or released
-    if name is None and not _unanswered(weights.policy, draft):
+    unanswered = _unanswered(weights.policy, draft, saved_at)
+    if name is None and not unanswered:
         return None
     if name not in PRESETS.configs:
-        raise _ask_for_config(name, weights, assets, draft)
+        raise _ask_for_config(name, weights, assets, unanswered)
     config = PRESETS.configs[name]
     if config.policy != weights.policy:
         raise SetupError(
@@ -89,14 +91,18 @@ def apply_presets(
     return config
 
 
-def _unanswered(policy: PolicyKind, draft: Draft) -> list[str]:
+def _unanswered(policy: PolicyKind, draft: Draft, saved_at: float) -> list[str]:
     """What has no safe default, since openpi's own configs differ in it."""
-    own = {"pi0": (), "pi05": ("state_in_prompt",), "pi0_fast": ("black_slots",)}[policy]
+    own = {"pi0": [], "pi05": ["state_in_prompt"], "pi0_fast": ["black_slots"]}[policy]
+    if draft.get("state_dim") == draft.get("action_dim") == _ALOHA_SIZE:
+        own += ["robot_conversion"]
+    if policy == "pi0_fast" and saved_at < _SEPTEMBER_2025:
+        own += ["state_normalization", "action_normalization"]
     return [field for field in (*_CUSTOM, *own) if not draft.overridden(field)]
 
 
 def _ask_for_config(
-    name: str | None, weights: Weights, assets: Collection[str], draft: Draft
+    name: str | None, weights: Weights, assets: Collection[str], unanswered: list[str]
 ) -> SetupError:
     fitting = {
         fit: config
@@ -110,5 +116,5 @@ def _ask_for_config(
         f"{problem}, and an openpi checkpoint does not record its robot or horizon. Pass the one "
         f"that it was trained with as --config; those that fit these weights are "
         f"{', '.join(names) or 'none'}. For a config of your own, pass --recipe with "
-        f"{', '.join(_unanswered(weights.policy, draft)) or 'no --config'}"
+        f"{', '.join(unanswered) or 'no --config'}"
     )

@@ -34,6 +34,11 @@ _BELOW = ("", "pretrained_model/", "last/pretrained_model/", "checkpoints/last/p
 
 
 def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
+    return locate(source, bucket_credentials)[1]
+
+
+def locate(source: str, bucket_credentials: str) -> tuple[Path, Path]:
+    """The folder that `source` names, and the one at or below it that holds the checkpoint."""
     path = Path(source).expanduser()
     if path.is_file() or (path.name == "params" and (path / "_METADATA").exists()):
         path = (
@@ -41,7 +46,7 @@ def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
         )
     where = f"{path}/"
     if source == "demo" and not _checkpoint_in(path):
-        return DEMO
+        return DEMO, DEMO
     if source.startswith("gs://"):
         from pi0_model.checkpoint import gcs  # its libraries take a second to import
 
@@ -59,11 +64,21 @@ def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
         )
         where = f"{source.partition(':')[0]}:{inside}"
     if found := _checkpoint_in(path):
-        return found
+        return path, found
     files = (
         f for stars in ("*", "*/*", "*/*/*") for m in _MARKERS for f in path.glob(f"{stars}/{m}")
     )
     raise _not_a_checkpoint(where, [file.relative_to(path).as_posix() for file in files])
+
+
+def find_recipe(named: Path, folder: Path, given: Path | None) -> Path | None:
+    """A recipe.json from the named folder down to the weights, other than the given one."""
+    places = [folder / "params", folder, *(p for p in folder.parents if p.is_relative_to(named))]
+    files = [file for place in places if (file := place / "recipe.json").exists()]
+    files = [file for file in files if not (given and file.resolve() == given.resolve())]
+    if len(files) > 1:
+        raise SetupError(f"{files[0]} and {files[1]} are both this checkpoint's recipe; keep one")
+    return files[0] if files else None
 
 
 def _checkpoint_in(path: Path) -> Path | None:

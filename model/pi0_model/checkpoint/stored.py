@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -41,6 +40,6 @@ class Extras:
     tokenizer: str | None = None
     action_tokenizer: str | None = None
     config: str | None = None
-    norm_stats: Path | None = None
+    norm_stats: str | None = None
     base_checkpoint: str | None = None
     bucket_credentials: str = "anon"
