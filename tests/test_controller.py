@@ -21,6 +21,7 @@ from pi0_client import (
     PolicyError,
     connection,
     link,
+    pace,
 )
 from pi0_client.load import Report, most_robots
 from pi0_server import dispatcher
@@ -86,6 +87,13 @@ def arm():
 def split(servers, arm):
     """The server that the arm uses, then the other."""
     return sorted(servers, key=lambda server: server.address != arm.policy.statistics.address)
+
+
+def test_a_robot_that_ticks_at_another_rate_is_told(replica, arm, monkeypatch, caplog):
+    monkeypatch.setattr(pace, "_WINDOW_SECONDS", 0)
+    robot = arm(replica(), hz=0.01)
+    robot.move(10)
+    assert robot.policy.statistics.tick_hz > 0.02 and "but hz is 0.01" in caplog.text
 
 
 def test_a_real_policy_is_continuous_across_chunks(server, case):

@@ -21,6 +21,7 @@ from pi0_client.errors import (
 )
 from pi0_client.link import Job, Link, Reply
 from pi0_client.observations import build_request, read_frames, read_state, write_matrix
+from pi0_client.pace import Pace
 from pi0_client.replies import Chunk, Description
 from pi0_client.snapshot import CameraSet, FrameCopier
 from pi0_proto import policy_pb2 as pb
@@ -40,6 +41,7 @@ class Statistics:
     refused_joins: int = 0  # searches that found only full replicas
     moves: int = 0  # between replicas, reconnections included
     buffered: int = 0
+    tick_hz: float | None = None  # as measured
     delay_steps: int | None = None  # the longest recent wait for a chunk
     address: str | None = None
     fingerprint: str | None = None  # of the latest chunk
@@ -77,7 +79,7 @@ class Controller:
         self._cameras = CameraSet(
             [absent_cameras] if isinstance(absent_cameras, str) else absent_cameras
         )
-        self._copier = FrameCopier()
+        self._copier, self._pace = FrameCopier(), Pace(hz)
         self._buffer: ActionBuffer | None = None  # until a replica has told us its horizon
         self._prompt: str | None = None
         self._id = uuid.uuid4().hex
@@ -116,6 +118,8 @@ class Controller:
                 raise
             action = buffer.pop()
             counts.starved_ticks += action is None and buffer.in_motion
+            if not self._stop_and_wait:
+                self._pace.record(now, action is not None)
         counts.idle_ticks += action is None
         return action
 
@@ -151,6 +155,7 @@ class Controller:
             refused_joins=link.refusals,
             moves=link.moves,
             buffered=len(buffer or ()),
+            tick_hz=self._pace.hz,
             delay_steps=None if buffer is None else buffer.delay_steps,
             address=connection.address if connection and not connection.broken else None,
             problem=str(link.problem) if link.problem else None,

@@ -80,6 +80,7 @@ class Link:
         self.interface: Description | None = None  # the first replica's
         self.moves = self.refusals = 0
         self.problem: PolicyError | None = None  # why the last search found nothing
+        self._logged = ""
 
         self._directory, self._declare, self._pin = Directory(addresses), declare, pin
         self._credentials = credentials
@@ -281,7 +282,7 @@ class Link:
             self._reply(self._sent.job, ServerUnavailable("the replica fell silent"))
         self.interface = self.interface or new.description
         self.connection, self._sent, self._failed, self._robots = new, None, False, 0
-        self.problem = None
+        self.problem, self._logged = None, ""
         if old:
             old.close()
             self.moves += 1
@@ -290,7 +291,8 @@ class Link:
 
     def _report(self, error: BaseException) -> None:
         self.refusals += isinstance(error, ServerFull)
-        if str(error) != str(self.problem):
+        if str(error) != self._logged:
+            self._logged = str(error)
             log.warning("no replica takes this robot yet: %s", error)
         self.problem = error if isinstance(error, PolicyError) else PolicyError(repr(error))
 

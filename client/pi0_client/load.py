@@ -172,7 +172,7 @@ def main() -> None:
         report = run_load(
             ",".join(arguments.addresses).split(","), robots, arguments.hz, arguments.seconds,
             frame=arguments.frame, prompt=arguments.prompt, replan_after=arguments.replan_after,
-            credentials=credentials,
+            credentials=credentials, allow_other_hz=True,
         )  # fmt: skip
         print(report, file=sys.stderr if arguments.json else sys.stdout, flush=True)
         return report
