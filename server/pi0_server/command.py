@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import sys
 from functools import partial
 from typing import NoReturn
 
 import uvloop
 from pydantic import ValidationError
+from pydantic_settings import SettingsError
 
 from pi0_model.errors import SetupError
 from pi0_server import logs
@@ -22,6 +24,10 @@ log = logging.getLogger(__name__)
 def run() -> NoReturn:
     try:
         settings = Settings(_cli_parse_args=True)  # type: ignore[call-arg]
+    except SettingsError as error:
+        problem, unknown, typed = str(error).partition("unrecognized arguments:")
+        flags = re.findall(r" --[a-z_-]+(?![^ =])", typed)  # a value may be a secret
+        _exit(2, f"{problem}{unknown}{''.join(flags)} (see --help)")
     except ValidationError as error:
         problems = (f"--{str(e['loc'][0]).replace('_', '-')}: {e['msg']}" for e in error.errors())
         _exit(2, f"{'; '.join(problems)} (see --help)")

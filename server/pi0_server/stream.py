@@ -146,12 +146,12 @@ class RobotStream:
         response.chunk.masked_cameras.extend(
             c.key for c in transforms.recipe.model_cameras if c.key not in self._cameras
         )
-        if absent := [
-            c.key
-            for c in transforms.recipe.cameras
-            if c.use == "optional" and c.key not in self._cameras
-        ]:
+        cameras, sent = transforms.recipe.cameras, self._cameras
+        if absent := [c.key for c in cameras if c.use == "optional" and c.key not in sent]:
             self._log_once("masked", f"serving without the cameras {absent}", request.request_id)
+        if extra := [c.key for c in cameras if c.use == "empty" and c.key in sent]:
+            problem = f"it trained without the cameras {extra}, and even black frames count"
+            self._log_once("extra", problem, request.request_id)
         deadline = (
             arrived + request.deadline_ms / 1e3 if request.HasField("deadline_ms") else math.inf
         )
