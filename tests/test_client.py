@@ -196,6 +196,24 @@ def test_it_reconnects_after_a_restart(serve, policy, case):
         assert case.error(client.infer(**case.observation, noise=case.noise).actions) < 1e-4
 
 
+def test_asyncio_calls_that_end_before_their_turn_are_never_sent(held, case):
+    async def robot():
+        async with AsyncPolicyClient(held.address) as client:
+            held.engine.gate.clear()
+            calls = [asyncio.create_task(client.infer(**case.observation)) for _ in range(40)]
+            await asyncio.to_thread(wait_until, lambda: held.engine.batches)
+            with pytest.raises(PolicyTimeout, match="an earlier call"):
+                await asyncio.wait_for(client.infer(**case.observation, timeout=0.05), 20)
+            for call in calls:
+                call.cancel()
+            await asyncio.wait(calls)
+            held.engine.gate.set()
+            return await client.infer(**case.observation, noise=case.noise)
+
+    assert case.error(asyncio.run(robot()).actions) < 1e-4
+    assert held.engine.batches == [1, 1]
+
+
 def test_asyncio(server, case):
     async def robot():
         async with AsyncPolicyClient(server.address) as client:

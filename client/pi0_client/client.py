@@ -22,6 +22,7 @@ T = TypeVar("T")
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 60.0
 _RETRY_SECONDS = 0.2
+_NO_TURN = "an earlier call on this client took all the time"
 
 
 class PolicyClient:
@@ -94,7 +95,7 @@ class PolicyClient:
     def _connected(self, timeout: float | None) -> Iterator[tuple[Connection, float]]:
         deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
         if not self._turn.acquire(timeout=_left(deadline)):
-            raise PolicyTimeout("an earlier call on this client took all the time")
+            raise PolicyTimeout(_NO_TURN)
         try:
             yield self._connect(deadline), deadline
         finally:
@@ -129,11 +130,13 @@ class AsyncPolicyClient:
         self._client = PolicyClient(
             address, credentials=credentials, timeout=timeout, bgr=bgr, jpeg_quality=jpeg_quality
         )
-        # Its own threads: in the loop's shared pool, a few waiting robots would hold up the rest.
-        self._threads = futures.ThreadPoolExecutor(thread_name_prefix="pi0-async")
+        self._timeout = timeout
+        # Its own: in the loop's shared pool, a few waiting robots would hold up the rest. Only
+        # one, so that calls await their turn in its queue, where they can still be cancelled.
+        self._thread = futures.ThreadPoolExecutor(1, "pi0-async")
 
     async def describe(self, *, timeout: float | None = None) -> Description:
-        return await self._off_loop(partial(self._client.describe, timeout=timeout))
+        return await self._off_loop(self._client.describe, timeout)
 
     async def infer(
         self,
@@ -146,12 +149,12 @@ class AsyncPolicyClient:
         bgr: bool | None = None,
         timeout: float | None = None,
     ) -> Chunk:
-        infer = partial(self._client.infer, noise=noise, seed=seed, bgr=bgr, timeout=timeout)
-        return await self._off_loop(partial(infer, images, state, prompt))
+        infer = partial(self._client.infer, noise=noise, seed=seed, bgr=bgr)
+        return await self._off_loop(partial(infer, images, state, prompt), timeout)
 
     async def close(self) -> None:
         self._client.close()
-        self._threads.shutdown(wait=False)
+        self._thread.shutdown(wait=False)
 
     async def __aenter__(self) -> "AsyncPolicyClient":
         return self
@@ -159,12 +162,21 @@ class AsyncPolicyClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _off_loop(self, call: Callable[[], T]) -> T:
+    async def _off_loop(self, call: Callable[..., T], timeout: float | None) -> T:
+        deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
         try:
-            running = self._threads.submit(call)
+            job = self._thread.submit(lambda: call(timeout=_left(deadline)))
         except RuntimeError:
             raise PolicyError("the client is closed") from None
-        return await asyncio.wrap_future(running)
+        result = asyncio.wrap_future(job)
+        try:
+            await asyncio.wait([result], timeout=_left(deadline))
+            if job.cancel():
+                raise PolicyTimeout(_NO_TURN)
+            return await result
+        finally:
+            job.cancel()
+            result.cancel()
 
 
 def _left(deadline: float) -> float:
