@@ -12,7 +12,7 @@ from pi0_model.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_HANDOVER_SECONDS = 0.2
+_HANDOVER_SECONDS = 0.03  # open streams may stall too, so well under a Controller's patience
 
 
 class Tls:
@@ -68,8 +68,13 @@ class Tls:
                 log.error("%s; keeping the earlier ones", problem)
 
     def _load(self) -> None:
-        if (files := [path.read_bytes() for path in self._paths]) != self._files:
-            self._context, self._files = self._new_context(), files
+        while (files := self._read()) != self._files:
+            context = self._new_context()
+            if self._read() == files:  # or else what it checked may not be what we read
+                self._context, self._files = context, files
+
+    def _read(self) -> list[bytes]:
+        return [path.read_bytes() for path in self._paths]
 
     def _new_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
