@@ -69,7 +69,7 @@ def test_a_bad_checkpoint_gets_one_message(editable):
         ((), "--checkpoint"),
         ((*PI0, "--port", "http"), "--port"),
         ((*PI0, "--dtype", "float16"), "--dtype"),
-        ((*PI0, "--token", "secret", "--key=secret"), "arguments: --token --key (see --help)"),
+        ((*PI0, "--token", "secret", "--Key=secret", "--fp16"), "--token ... --Key=... --fp16 ("),
     ],
 )
 def test_a_bad_flag_gets_one_message(flags, cause):

@@ -26,8 +26,8 @@ def run() -> NoReturn:
         settings = Settings(_cli_parse_args=True)  # type: ignore[call-arg]
     except SettingsError as error:
         problem, unknown, typed = str(error).partition("unrecognized arguments:")
-        flags = re.findall(r" --[a-z_-]+(?![^ =])", typed)  # a value may be a secret
-        _exit(2, f"{problem}{unknown}{''.join(flags)} (see --help)")
+        shown = re.sub(r"(?<==)\S+|(?<= )[^-\s]\S*", "...", typed)  # it may be a secret
+        _exit(2, f"{problem}{unknown}{shown} (see --help)")
     except ValidationError as error:
         problems = (f"--{str(e['loc'][0]).replace('_', '-')}: {e['msg']}" for e in error.errors())
         _exit(2, f"{'; '.join(problems)} (see --help)")
