@@ -40,7 +40,7 @@ check-stubs:
 check-floor: .venv/dev-installed .venv-floor/installed
 	$(FLOOR)/pip install --quiet --constraint requirements/floor.txt .
 	! $(FLOOR)/python -c "import torch" 2>/dev/null
-	CLIENT_PYTHON=$(FLOOR)/python $(BIN)/pytest tests/test_install.py
+	CLIENT_PYTHON=$(FLOOR)/python $(BIN)/pytest tests/client/test_install.py
 
 # The Dockerfile's own steps, without Docker. `python` must be 3.12, as in the image.
 check-image: .venv/dev-installed
@@ -76,7 +76,7 @@ $(BIN)/python:
 	.venv-openpi/bin/pip install --quiet --requirement requirements/openpi.txt
 	touch $@
 
-.venv-lerobot/installed:
-	python3.12 -m venv .venv-lerobot
-	.venv-lerobot/bin/pip install --quiet "lerobot[pi]==0.6.1"
+.venv-lerobot/installed: requirements/lerobot.txt
+	PYENV_VERSION=3.12 python3.12 -m venv .venv-lerobot
+	.venv-lerobot/bin/pip install --quiet --requirement requirements/lerobot.txt
 	touch $@

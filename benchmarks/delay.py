@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.lockstep import Lockstep, blank_cameras, other_colour, random_colour
+from testkit.lockstep import Lockstep, blank_cameras, other_colour, random_colour
 
 EPISODES, DELAYS_MS = 500, (0, 100, 200, 300, 400)
 TEN_STEPS = {"num_steps": 10}  # as real checkpoints have, since the defaults are chosen for them

@@ -11,12 +11,11 @@ from functools import partial
 import grpc
 import numpy as np
 
-from benchmarks import modelled
 from pi0_client import Controller
-from pi0_client.load import most_robots, run_load
+from pi0_client.commands.load import most_robots, run_load
 from pi0_proto import policy_pb2 as pb
-from tests import reference, wire
-from tests.server_process import ServerProcess
+from testkit import modelled, reference, wire
+from testkit.server_process import ServerProcess
 
 HZ = 50
 

@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import full_size
 from pi0_client import PolicyClient
-from pi0_client.load import run_load
+from pi0_client.commands.load import run_load
 from pi0_model.network.ops import linear
-from tests.reference import relative_error
-from tests.server_process import ServerProcess
+from testkit import full_size
+from testkit.reference import relative_error
+from testkit.server_process import ServerProcess
 
 AGREEMENT = 3e-2
 

@@ -19,17 +19,16 @@ sys.path[:0] = [str(Path(__file__).parents[1] / part) for part in ("model", "cli
 import numpy as np
 import torch
 
-from benchmarks import full_size
-from pi0_model.action_tokens import UNUSED
 from pi0_model.checkpoint.load import Checkpoint
 from pi0_model.engine.device import choose_device
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.startup import FP8_TOLERANCE, Startup
 from pi0_model.network.model import Model
 from pi0_model.recipe import Recipe
-from pi0_model.sampling import Sampler
+from pi0_model.sampling.flow import Sampler
 from pi0_model.transforms import ModelInput
-from tests import reference
+from pi0_model.transforms.action_tokens import UNUSED
+from testkit import full_size, reference
 
 
 class Report:

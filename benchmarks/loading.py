@@ -13,9 +13,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import full_size
-from tests import reference
-from tests.server_process import ServerProcess
+from testkit import full_size, reference
+from testkit.server_process import ServerProcess
 
 WEIGHTS = Path("build/full_size")
 

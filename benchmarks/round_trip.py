@@ -9,10 +9,9 @@ import time
 import numpy as np
 from PIL import Image
 
-from benchmarks import modelled
 from pi0_client import AsyncPolicyClient, Chunk, PolicyClient
-from tests import reference
-from tests.server_process import ServerProcess
+from testkit import modelled, reference
+from testkit.server_process import ServerProcess
 
 REPEATS = 200
 

@@ -27,11 +27,10 @@ import numpy as np
 from websockets import WebSocketException
 from websockets.sync.client import connect
 
-from benchmarks import modelled
 from pi0_client import Controller, InvalidObservation, PolicyClient, PolicyError
 from pi0_proto import policy_pb2 as pb
-from tests import wire
-from tests.server_process import ServerProcess
+from testkit import modelled, wire
+from testkit.server_process import ServerProcess
 
 HZ, ROBOTS, KILL_EVERY = 50, 14, 15
 FRAME = np.zeros((224, 224, 3), np.uint8)

@@ -13,12 +13,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from benchmarks import full_size
 from pi0_model.engine.buckets import Bucket
 from pi0_model.engine.device import choose_device
 from pi0_model.engine.probes import probe_for
 from pi0_model.engine.startup import start_engine
 from pi0_model.recipe import Camera
+from testkit import full_size
 
 FOUR_CAMERAS = tuple(Camera(name) for name in "abcd")
 

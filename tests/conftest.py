@@ -14,13 +14,13 @@ from hypothesis import settings
 from safetensors.torch import load_file, save_file
 
 from pi0_model.checkpoint.load import open_checkpoint
-from pi0_server.access import Access
-from pi0_server.loading import load_policy
+from pi0_server.access.access import Access
+from pi0_server.policies.loading import load_policy
 from pi0_server.server import Server
 from pi0_server.settings import Settings
-from tests import reference
-from tests.server_process import http_get
-from tests.waiting import wait_until
+from testkit import reference
+from testkit.server_process import http_get
+from testkit.waiting import wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ from pi0_client.errors import (
     ServerUnavailable,
     Unauthorized,
 )
-from pi0_client.replies import Camera, Chunk, Description, Timings
+from pi0_client.wire.replies import Camera, Chunk, Description, Timings
 
 __all__ = [
     "AsyncPolicyClient",

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from pi0_client.connection import Connection
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import PolicyError, PolicyTimeout, ServerUnavailable
-from pi0_client.observations import build_request, read_frames, read_state, set_randomness
-from pi0_client.replies import Chunk, Description, read_chunk
+from pi0_client.link.connection import Connection
+from pi0_client.wire.replies import Chunk, Description, read_chunk
+from pi0_client.wire.requests import build_request, read_frames, read_state, set_randomness
 
 T = TypeVar("T")
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from pi0_client.action_buffer import ActionBuffer, Actions
 from pi0_client.client import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
+from pi0_client.control.action_buffer import ActionBuffer, Actions
+from pi0_client.control.pace import Pace
+from pi0_client.control.snapshot import CameraSet, FrameCopier
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import (
     InferenceFailed,
@@ -19,11 +21,9 @@ from pi0_client.errors import (
     ServerUnavailable,
     Superseded,
 )
-from pi0_client.link import Job, Link, Reply
-from pi0_client.observations import build_request, read_frames, read_state, write_matrix
-from pi0_client.pace import Pace
-from pi0_client.replies import Chunk, Description
-from pi0_client.snapshot import CameraSet, FrameCopier
+from pi0_client.link.link import Job, Link, Reply
+from pi0_client.wire.replies import Chunk, Description
+from pi0_client.wire.requests import build_request, read_frames, read_state, write_matrix
 from pi0_proto import policy_pb2 as pb
 
 _FAILURES_BEFORE_RAISING = 3

@@ -17,10 +17,10 @@ from pi0_model.checkpoint.saved import save_checkpoint
 from pi0_model.network.siglip import Siglip
 from pi0_model.network.sizes import GemmaSizes, ModelSizes, VisionSizes
 from pi0_model.recipe import Camera, Recipe, Statistics
-from pi0_model.tokenizer import Tokenizer, load_tokenizer
 from pi0_model.training.parameters import new_model
 from pi0_model.training.trainer import Options, train
 from pi0_model.transforms import Transforms
+from pi0_model.transforms.tokenizer import Tokenizer, load_tokenizer
 
 STEPS, BATCH, HORIZON = 20_000, 96, 50
 _PATCH, _VISION_HEADS = 16, 2

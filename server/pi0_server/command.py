@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
 from pi0_model.errors import SetupError
-from pi0_server import logs
-from pi0_server.access import read_access
-from pi0_server.policy import Policy
+from pi0_server.access.access import read_access
+from pi0_server.monitoring import logs
+from pi0_server.policies.policy import Policy
 from pi0_server.server import serve
 from pi0_server.settings import Settings
 
@@ -36,7 +36,7 @@ def run() -> NoReturn:
     logs.configure(settings.log_format, settings.log_level)
     try:
         if settings.check:
-            from pi0_server.loading import check_checkpoint
+            from pi0_server.policies.report import check_checkpoint
 
             read_access(settings)
             print(check_checkpoint(settings))
@@ -56,7 +56,9 @@ def run() -> NoReturn:
 
 
 def _load(settings: Settings) -> Policy:
-    from pi0_server.loading import load_policy  # torch takes seconds: let the probes answer first
+    from pi0_server.policies.loading import (
+        load_policy,  # torch takes seconds: let the probes answer first
+    )
 
     return load_policy(settings)
 

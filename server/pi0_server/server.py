@@ -15,13 +15,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pi0_model.errors import SetupError
-from pi0_server.access import Access, read_access
-from pi0_server.dispatcher import Dispatcher
-from pi0_server.metrics import Metrics
-from pi0_server.openpi_endpoint import OpenpiEndpoint
-from pi0_server.policy import MAX_MESSAGE_BYTES, Policy
-from pi0_server.probes import ProbeServer
-from pi0_server.service import SERVICE_NAME, PolicyService
+from pi0_server.access.access import Access, read_access
+from pi0_server.batching.dispatcher import Dispatcher
+from pi0_server.endpoints.openpi_port import OpenpiEndpoint
+from pi0_server.endpoints.service import SERVICE_NAME, PolicyService
+from pi0_server.monitoring.health import ProbeServer
+from pi0_server.monitoring.metrics import Metrics
+from pi0_server.policies.policy import MAX_MESSAGE_BYTES, Policy
 from pi0_server.settings import Settings
 
 log = logging.getLogger(__name__)

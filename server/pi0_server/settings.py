@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from pi0_model.recipe import RtcMode
+from pi0_server.policies.settings import PolicySettings
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, PolicySettings):
     """Serve a π0, π0.5 or π0-FAST checkpoint over gRPC.
 
     Each flag is also an environment variable, such as PI0_METRICS_PORT. A flag wins.
@@ -25,47 +25,7 @@ class Settings(BaseSettings):
         cli_exit_on_error=False,
     )
 
-    checkpoint: str = Field(
-        min_length=1, description="A folder, a Hub id[@revision], a gs:// URL, or demo."
-    )
-    tokenizer: str | None = Field(
-        None,
-        description="A .model file, its URL, or a Hugging Face folder. Unset: the checkpoint's "
-        "own, or else PaliGemma's is downloaded.",
-    )
-    action_tokenizer: str | None = Field(
-        None, description="π0-FAST's: a folder or a Hub id. Unset: the one that it trained with."
-    )
-    config: str | None = Field(None, description="The openpi config that it was trained with.")
-    norm_stats: Path | None = Field(
-        None, description="openpi's norm_stats.json, or a folder above it. Unset: the checkpoint's."
-    )
-    base_checkpoint: str | None = Field(
-        None, description="What a PEFT adapter was trained on. Unset: the one that it names."
-    )
-    bucket_credentials: str = Field(
-        "anon", description="For gs://: anon, google_default, or a service account's key file."
-    )
-    recipe: Path | None = Field(None, description="A JSON file that overrides recipe fields.")
     check: bool = Field(False, description="Read the checkpoint, print its recipe and exit.")
-    num_steps: int | None = Field(None, description="Denoising steps. Unset: the checkpoint's.")
-    rtc: RtcMode | None = Field(
-        None, description="Real-time chunking. Unset: trained if the checkpoint was, else guided."
-    )
-
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
-    dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="For the large matrix products. auto is bfloat16 where that is faster."
-    )
-    fp8: bool = Field(
-        False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
-    )
-    compile: bool | None = Field(
-        None, description="Use torch.compile and CUDA graphs. Unset: on a GPU, but not on a CPU."
-    )
-    max_batch: int | None = Field(
-        None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."
-    )
 
     host: str = Field("127.0.0.1", description="The address that all ports listen on.")
     port: int = Field(50051, ge=0, le=65535, description="gRPC. 0 takes a free port.")

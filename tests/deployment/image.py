@@ -13,8 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from testkit.server_process import ServerProcess
 from tests.deployment.tools import ROOT
-from tests.server_process import ServerProcess
 
 
 def instructions():

@@ -11,9 +11,9 @@ import yaml
 from packaging.requirements import Requirement
 
 from pi0_client import Credentials, PolicyClient
+from testkit.server_process import ServerProcess
 from tests.deployment import image
 from tests.deployment.tools import CHART, ROOT, run
-from tests.server_process import ServerProcess
 
 DOCKER = ROOT / "docker"
 

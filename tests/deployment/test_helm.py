@@ -17,10 +17,10 @@ import yaml
 from pi0_client import Credentials, PolicyClient, Unauthorized
 from pi0_demo.simulated_robot import SimulatedRobot
 from pi0_server.settings import Settings
+from testkit.server_process import COMMAND, ServerProcess, http_get
+from testkit.waiting import wait_until
 from tests.deployment import image
 from tests.deployment.tools import CHART, free_port, is_listening, run, running
-from tests.server_process import COMMAND, ServerProcess, http_get
-from tests.waiting import wait_until
 
 ADMIN = "only-for-this-test"
 CORE, APPS = "/api/v1/namespaces/robots", "/apis/apps/v1/namespaces/robots"

@@ -12,11 +12,11 @@ import pytest
 import yaml
 from grafana_foundation_sdk.models import dashboard, prometheus
 
-from benchmarks.modelled import MODELS, modelled_policy
-from pi0_client.load import run_load
+from pi0_client.commands.load import run_load
+from testkit.modelled import MODELS, modelled_policy
+from testkit.server_process import http_get
+from testkit.waiting import wait_until
 from tests.deployment.tools import CHART, ROOT, free_port, is_listening, run, running
-from tests.server_process import http_get
-from tests.waiting import wait_until
 
 ALERTS = CHART / "files/alerts.yaml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_bytes())["groups"][0]["rules"]}

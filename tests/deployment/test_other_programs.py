@@ -8,10 +8,10 @@ import re
 import numpy as np
 
 from pi0_client import Controller, Credentials, PolicyClient
-from pi0_server.access import Access
-from pi0_server.tokens import Tokens
+from pi0_server.access.access import Access
+from pi0_server.access.tokens import Tokens
+from testkit.waiting import wait_until
 from tests.deployment.tools import ROOT, free_port, is_listening, run, running
-from tests.waiting import wait_until
 
 TOKEN = "0123456789abcdef"
 

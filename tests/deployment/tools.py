@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests import reference
+from testkit import reference
 
 ROOT = reference.DATA.parents[1]
 CHART = ROOT / "helm/pi0-serve"

@@ -9,18 +9,22 @@ from typing import Any
 
 import torch
 
-from pi0_model.action_tokens import ActionTokenizer, load_action_tokenizer
-from pi0_model.checkpoint import lerobot, openpi, peft, saved, sources
-from pi0_model.checkpoint.draft import Draft
+from pi0_model.checkpoint import saved
 from pi0_model.checkpoint.layout import infer_sizes
+from pi0_model.checkpoint.lerobot import peft
+from pi0_model.checkpoint.lerobot import reader as lerobot
+from pi0_model.checkpoint.openpi import reader as openpi
+from pi0_model.checkpoint.sources import locate as sources
 from pi0_model.checkpoint.stored import Extras, Stored, StoredTensor
 from pi0_model.checkpoint.weights import build_model
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Model
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.recipe import Recipe, RtcMode
-from pi0_model.tokenizer import Tokenizer, load_tokenizer
+from pi0_model.recipe.draft import Draft
 from pi0_model.transforms import Transforms
+from pi0_model.transforms.action_tokens import ActionTokenizer, load_action_tokenizer
+from pi0_model.transforms.tokenizer import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)

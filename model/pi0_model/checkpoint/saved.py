@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from pi0_model.checkpoint.draft import Draft, recipe_json
 from pi0_model.checkpoint.layout import parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import list_tensors
-from pi0_model.checkpoint.sources import SAVED_WEIGHTS
+from pi0_model.checkpoint.sources.locate import SAVED_WEIGHTS
 from pi0_model.checkpoint.stored import Stored
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
 from pi0_model.recipe import Recipe
-from pi0_model.tokenizer import Tokenizer
+from pi0_model.recipe.draft import Draft, recipe_json
+from pi0_model.transforms.tokenizer import Tokenizer
 
 
 def read(folder: Path, draft: Draft) -> Stored:

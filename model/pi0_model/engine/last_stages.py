@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pi0_model.decoding import MOST_FORCED, Decoder, padded_forced
 from pi0_model.engine.buckets import Bucket
 from pi0_model.engine.workspace import Input, Workspace
 from pi0_model.network.model import Model, Pi0Fast
 from pi0_model.network.ops import Ops
-from pi0_model.normalization import Floats
 from pi0_model.recipe import Recipe
-from pi0_model.sampling import Flow, Sampler
+from pi0_model.sampling.decoding import MOST_FORCED, Decoder, padded_forced
+from pi0_model.sampling.flow import Flow, Sampler
 from pi0_model.transforms import ModelInput
+from pi0_model.transforms.normalization import Floats
 
 _GPU_TOKENS_PER_LOOK = 4  # more would waste whole passes over the weights after the last token
 _USUAL_TOKENS = 64  # until real observations have been timed

@@ -6,10 +6,10 @@ import numpy as np
 
 from pi0_model.engine.buckets import Bucket
 from pi0_model.network.sizes import ModelSizes
-from pi0_model.normalization import Floats
 from pi0_model.recipe import Recipe
-from pi0_model.rtc import make_guide
 from pi0_model.transforms import Image, ModelInput
+from pi0_model.transforms.normalization import Floats
+from pi0_model.transforms.rtc import make_guide
 
 _FORCED = (5, 9, 4, 8, 3)  # so that no near tie sends two paths apart
 

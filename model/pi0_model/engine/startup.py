@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pi0_model.engine import compiled, onednn
+from pi0_model.backends import compiled, onednn
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.engine import Engine, Plan
 from pi0_model.engine.last_stages import workspace_for
@@ -117,8 +117,10 @@ class Startup:
         return replace(self.compiled(), name="compiled, CUDA graphs", graphs=True)
 
     def with_kernels(self) -> Plan:
-        from pi0_model.engine.tuning import tune  # Triton comes only with a CUDA build of torch
-        from pi0_model.kernels.tiles import supports
+        from pi0_model.backends.triton.tiles import supports
+        from pi0_model.engine.tuning import (
+            tune,  # Triton comes only with a CUDA build of torch
+        )
 
         plan, sizes = self.with_graphs(), self._model.sizes
         if not supports(sizes):

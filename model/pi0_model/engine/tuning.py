@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from pi0_model.backends.triton import launch, tiles
+from pi0_model.backends.triton.tiles import Tiling
 from pi0_model.engine.buckets import Bucket
 from pi0_model.engine.cuda_graphs import EventClock, capture
 from pi0_model.engine.probes import relative_error
 from pi0_model.engine.workspace import Workspace
-from pi0_model.kernels import launch, tiles
-from pi0_model.kernels.tiles import Tiling
 from pi0_model.network.ops import Ops
 from pi0_model.transforms import ModelInput
 

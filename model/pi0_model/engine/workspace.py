@@ -12,9 +12,9 @@ from torch import Tensor
 from pi0_model.engine.buckets import Bucket
 from pi0_model.network.ops import Ops
 from pi0_model.network.siglip import RunVisionBlock, VisionBlock
-from pi0_model.normalization import Floats
-from pi0_model.passes import PrefixPasses
+from pi0_model.sampling.passes import PrefixPasses
 from pi0_model.transforms import Image, ModelInput
+from pi0_model.transforms.normalization import Floats
 
 
 class Input:

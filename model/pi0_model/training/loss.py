@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from pi0_model.network.gemma import Block, Span
 from pi0_model.network.ops import PLAIN, Modulation, Ops
 from pi0_model.network.siglip import VisionBlock
-from pi0_model.passes import Passes
+from pi0_model.sampling.passes import Passes
 from pi0_model.training.batches import Batch
 
 

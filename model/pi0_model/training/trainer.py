@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pi0_model.network.model import Model, Pi0
-from pi0_model.passes import Passes
+from pi0_model.sampling.passes import Passes
 from pi0_model.training.batches import Example, collate
 from pi0_model.training.loss import draw_for, flow_loss
 from pi0_model.training.parameters import Trained, select_trained

@@ -1,0 +1,1 @@
+"""Connections to servers, and the choice of which replica to use."""

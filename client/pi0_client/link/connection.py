@@ -1,0 +1,138 @@
+"""One Infer stream to one server."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import grpc
+
+from pi0_client.credentials import Credentials
+from pi0_client.errors import (
+    InvalidObservation,
+    PolicyError,
+    ServerFull,
+    ServerUnavailable,
+    Unauthorized,
+)
+from pi0_client.wire.replies import read_description
+from pi0_proto import policy_pb2 as pb
+from pi0_proto.policy_pb2_grpc import PolicyServiceStub
+
+_CHANNEL_OPTIONS = (
+    # A socket of its own: no queueing behind another robot's frames, and no inherited back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Connection:
+    """Open from construction until it is closed or breaks; it never reconnects. Thread-safe.
+
+    `on_change` is called, from any thread, when it breaks or its server starts to drain.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        timeout: float,
+        name: str | None = None,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.address = address
+        self.broken: PolicyError | None = None
+        self.draining = False
+        self.heard_at = time.monotonic()
+        self._on_change = on_change
+        self._round_trip_ms, metadata = 0.0, credentials.metadata()
+        self._channel = credentials.channel(address, name or address, [*_CHANNEL_OPTIONS])
+        try:
+            described = PolicyServiceStub(self._channel).Describe(
+                pb.DescribeRequest(), timeout, metadata
+            )
+        except grpc.RpcError as error:
+            self._channel.close()
+            # Only here: a stream that loses its token may yet get in again with a new one.
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise Unauthorized(f"{address} refused this robot: {error.details()}") from None
+            raise self._failure(error) from None
+        self.description = read_description(described)
+        self._lock = threading.Lock()
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, tuple[Future[pb.InferResponse], float]] = {}
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        # The stub would serialise each request again, after `send` has, to learn its size.
+        infer: grpc.StreamStreamMultiCallable[bytes, pb.InferResponse] = (
+            self._channel.stream_stream(
+                "/pi0.v1.PolicyService/Infer", None, pb.InferResponse.FromString
+            )
+        )
+        self._responses = infer(iter(self._outbox.get, None), metadata=metadata)
+        threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
+
+    def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
+        request.request_id = next(self._ids)
+        request.report.round_trip_ms, self._round_trip_ms = self._round_trip_ms, 0.0
+        message = request.SerializeToString()
+        if len(message) > (limit := self.description.max_message_bytes):
+            raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
+        reply: Future[pb.InferResponse] = Future()
+        with self._lock:
+            if self.broken:
+                raise self.broken
+            self._waiting[request.request_id] = reply, time.monotonic()
+            self._outbox.put(message)
+        return reply
+
+    def close(self, reason: PolicyError | None = None) -> None:
+        with self._lock:
+            if self.broken:
+                return
+            self.broken = reason or PolicyError("the client is closed")
+            waiting, self._waiting = self._waiting, {}
+        self._outbox.put(None)
+        self._responses.cancel()
+        self._channel.close()
+        for reply, _ in waiting.values():
+            reply.set_exception(self.broken)
+        self._on_change()
+
+    def _receive(self) -> None:
+        reason: PolicyError = ServerUnavailable(f"{self.address} ended the stream")
+        try:
+            for response in self._responses:
+                self.heard_at = time.monotonic()
+                # Behind a proxy, Describe and Infer can reach different servers.
+                fingerprint = response.chunk.fingerprint or response.joined.fingerprint
+                if fingerprint and fingerprint != self.description.fingerprint:
+                    reason = ServerUnavailable(f"{self.address} changed its checkpoint")
+                    break
+                self._deliver(response)
+        except grpc.RpcError as error:
+            reason = self._failure(error)
+        finally:
+            self.close(reason)
+
+    def _deliver(self, response: pb.InferResponse) -> None:
+        if response.notice == pb.NOTICE_DRAINING:
+            self.draining = True
+            self._on_change()
+        with self._lock:
+            reply, sent_at = self._waiting.pop(response.request_id, (None, 0.0))
+        if reply is not None:
+            if response.HasField("chunk"):
+                self._round_trip_ms = 1e3 * (self.heard_at - sent_at)
+            reply.set_result(response)
+
+    def _failure(self, error: grpc.RpcError) -> PolicyError:
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return PolicyError(f"{self.address} is a gRPC server, but not pi0-serve")
+        full = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        kind = ServerFull if full else ServerUnavailable
+        return kind(f"{self.address} is unavailable: {error.details()}")

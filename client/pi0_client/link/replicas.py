@@ -1,0 +1,88 @@
+"""Finding a replica that will take this robot."""
+
+import contextlib
+import queue
+import random
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from pi0_client.errors import PolicyError, ServerFull, ServerUnavailable, Unauthorized
+from pi0_client.link.connection import Connection
+
+_HEAD_START = 0.05  # each attempt's, so that a frozen replica delays the search by no more
+_SECOND_TRY = 0.2
+
+
+class Directory:
+    """The addresses behind the names that a robot was given."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._known = {name: [name] for name in names}  # gRPC can always try a name itself
+        self._names = [name for name in names if not re.fullmatch(r"[\d.]+:\d+", name)]
+
+    def candidates(self, last: str | None) -> list[str]:
+        """In random order, which spreads a fleet. `last` may be a proxy, so it is still tried."""
+        lookups = [
+            threading.Thread(target=self._resolve, args=[n], daemon=True) for n in self._names
+        ]
+        for lookup in lookups:
+            lookup.start()
+        deadline = time.monotonic() + _HEAD_START  # slow or broken DNS must not hold up a failover
+        for lookup in lookups:
+            lookup.join(max(deadline - time.monotonic(), 0))
+        found = list({address for addresses in self._known.values() for address in addresses})
+        random.SystemRandom().shuffle(found)  # robots often seed the global generator alike
+        return sorted(found, key=lambda address: address == last)
+
+    def name_of(self, address: str) -> str:
+        return next((name for name, known in self._known.items() if address in known), address)
+
+    def _resolve(self, name: str) -> None:
+        host, _, port = name.removeprefix("dns:///").rpartition(":")
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            entries = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+            self._known[name] = [
+                ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*at)
+                for family, _, _, _, at in entries
+            ]
+
+
+def first_to_accept(addresses: Sequence[str], attempt: Callable[[str], Connection]) -> Connection:
+    outcomes: queue.SimpleQueue[tuple[str, Connection | PolicyError]] = queue.SimpleQueue()
+    decided = threading.Lock()
+
+    def run(address: str) -> None:
+        try:
+            connection = attempt(address)
+        except Exception as error:
+            reason = (
+                error
+                if isinstance(error, PolicyError)
+                else ServerUnavailable(f"{address}: {error!r}")
+            )
+            outcomes.put((address, reason))
+        else:
+            outcomes.put((address, connection)) if decided.acquire(False) else connection.close()
+
+    untried, errors = list(addresses), dict[str, PolicyError]()
+    while len(errors) < len(addresses):
+        if untried:
+            threading.Thread(target=run, args=[untried.pop(0)], daemon=True).start()
+        try:
+            address, outcome = outcomes.get(timeout=_HEAD_START if untried else _SECOND_TRY)
+        except queue.Empty:
+            untried = untried or list(errors)  # while a frozen one is awaited, these may recover
+            continue
+        if isinstance(outcome, Connection):
+            return outcome
+        errors[address] = outcome
+    if not decided.acquire(False):  # a second try has just succeeded
+        while not isinstance(outcome, Connection):
+            _, outcome = outcomes.get()
+        return outcome
+    found = {type(error) for error in errors.values()}
+    kind = next((kind for kind in (ServerFull, Unauthorized) if kind in found), ServerUnavailable)
+    raise kind("; ".join(sorted(map(str, errors.values()))[:4]))

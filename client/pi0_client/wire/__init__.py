@@ -1,0 +1,1 @@
+"""Requests and replies, to and from protobuf."""

@@ -1,0 +1,245 @@
+"""A LeRobot checkpoint. At inference its processor files outrank config.json."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from pi0_model.checkpoint.lerobot import peft
+from pi0_model.checkpoint.lerobot.config import (
+    ACTION,
+    CONFIG,
+    STATE,
+    apply_training_version,
+    features,
+    read_config,
+)
+from pi0_model.checkpoint.safetensors_file import in_our_layout, list_tensors
+from pi0_model.checkpoint.stored import Extras, Stored
+from pi0_model.errors import SetupError
+from pi0_model.recipe import Statistics
+from pi0_model.recipe.draft import Draft
+from pi0_model.typed_json import convert, read_object
+
+PRE, POST = "policy_preprocessor.json", "policy_postprocessor.json"
+
+_RENAME, _TOKENIZE = "rename_observations_processor", "tokenizer_processor"
+_RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
+_NORMALIZE, _UNNORMALIZE = "normalizer_processor", "unnormalizer_processor"
+_PROMPT = {
+    "pi0": "pi0_new_line_processor",
+    "pi05": "pi05_prepare_state_tokenizer_processor_step",
+    "pi0_fast": "pi0_fast_prepare_state_tokenizer_processor_step",
+}
+_ACTION_TOKENIZE = "action_tokenizer_processor"  # encoded the actions in training
+_OLDER_NAMES = {"delta_actions_processor": _RELATIVE}
+# The options that each step may have. Any other is refused when it is on.
+_OPTIONS = {
+    _RENAME: {"rename_map"},
+    _RELATIVE: {"enabled", "exclude_joints", "action_names"},
+    _ABSOLUTE: {"enabled"},
+    _NORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
+    _UNNORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
+    _TOKENIZE: {
+        "max_length",
+        "task_key",
+        "padding_side",
+        "padding",
+        "truncation",
+        "tokenizer_name",
+    },
+    _PROMPT["pi0"]: set(),
+    _PROMPT["pi05"]: {"max_state_dim", "task_key"},
+    _PROMPT["pi0_fast"]: {"max_state_dim", "task_key"},
+    _ACTION_TOKENIZE: {
+        "trust_remote_code",
+        "max_action_tokens",
+        "action_tokenizer_name",
+        "fast_skip_tokens",
+        "paligemma_tokenizer_name",
+    },
+    "to_batch_processor": set(),
+    "device_processor": {"device", "float_dtype"},
+}
+
+
+@dataclass(frozen=True)
+class _Step:
+    file: str
+    entry: dict[str, Any]
+
+    def option(self, key: str, kind: Any, default: Any = None) -> Any:
+        value = self.entry.get("config", {}).get(key)
+        where = f"{self.file}: {self.entry['registry_name']}: {key}"
+        return convert(default if value is None else value, kind, where)
+
+
+def read(folder: Path, draft: Draft, extras: Extras) -> Stored:
+    tokenizers = read_recipe(folder, draft)
+    recipe = draft.finish()
+    if (folder / peft.CONFIG).exists():
+        listed = peft.adapted_tensors(folder, extras)
+    else:
+        listed = list_tensors(folder / "model.safetensors")
+    return Stored(recipe, in_our_layout(listed, recipe.policy), *tokenizers)
+
+
+def read_recipe(folder: Path, draft: Draft) -> tuple[str | None, str | None]:
+    """Fill `draft`, and return the names of the text and action tokenizers."""
+    config = read_config(folder, draft)
+    prompt = _PROMPT[config["type"]]
+    before = _read_steps(
+        folder,
+        PRE,
+        required=(_NORMALIZE, prompt, _TOKENIZE),
+        optional=(_RENAME, _RELATIVE, _ACTION_TOKENIZE),
+    )
+    after = _read_steps(folder, POST, required=(_UNNORMALIZE,), optional=(_ABSOLUTE,))
+    order = [*before, *after]
+    for earlier, later in (
+        *((_RENAME, _NORMALIZE), (_RELATIVE, _NORMALIZE), (_UNNORMALIZE, _ABSOLUTE)),
+        *([(_NORMALIZE, prompt)] if config["type"] != "pi0" else []),
+        (prompt, _TOKENIZE),
+    ):
+        if earlier in order and later in order and order.index(earlier) > order.index(later):
+            raise SetupError(f"the processor files run {later} before {earlier}; we cannot")
+
+    renames = before[_RENAME].option("rename_map", dict[str, str], {}) if _RENAME in before else {}
+    _read_cameras(config, renames, _read_statistics(folder, before[_NORMALIZE]), draft)
+    _read_normalization(folder, before[_NORMALIZE], after[_UNNORMALIZE], draft)
+    _read_relative_actions(config, before.get(_RELATIVE), after.get(_ABSOLUTE), draft)
+    tokenize = before[_TOKENIZE]
+    if tokenize.option("padding_side", str, "right") != "right":
+        raise SetupError(f"{PRE}: {_TOKENIZE}: only padding_side 'right' is implemented")
+    draft.set("read", PRE, max_prompt_tokens=tokenize.option("max_length", int))
+    apply_training_version(config, draft)
+    key = "action_tokenizer_name"
+    action_tokenizer = convert(config.get(key), str | None, f"{CONFIG}: {key}")
+    if encode := before.get(
+        _ACTION_TOKENIZE
+    ):  # a fine-tune keeps its base's, whatever config.json says
+        action_tokenizer = encode.option(key, str | None, action_tokenizer)
+        if (skipped := encode.option("fast_skip_tokens", int | None)) is not None:
+            draft.set("read", PRE, fast_skip_tokens=skipped)
+    return tokenize.option("tokenizer_name", str | None), action_tokenizer
+
+
+def _read_steps(
+    folder: Path, file: str, required: tuple[str, ...], optional: tuple[str, ...]
+) -> dict[str, _Step]:
+    if not (folder / file).exists():
+        raise SetupError(
+            f"{folder / file} is missing. It decides how the policy normalises and tokenises: copy "
+            "the whole pretrained_model folder that LeRobot saved"
+        )
+    listed = read_object(folder / file).get("steps")
+    steps: dict[str, _Step] = {}
+    for entry in convert(listed, tuple[dict[str, Any], ...], f"{file}: steps"):
+        name = str(entry.get("registry_name") or entry.get("class"))
+        name = _OLDER_NAMES.get(name, name)
+        if name not in (*required, *optional, "to_batch_processor", "device_processor"):
+            raise SetupError(f"{file} has the step {name!r}, which pi0-serve does not implement")
+        if name in steps and name in (*required, *optional):
+            raise SetupError(f"{file} has the step {name!r} twice")
+        for key, value in convert(
+            entry.get("config", {}), dict[str, Any], f"{file}: {name}"
+        ).items():
+            if value and key not in _OPTIONS[name]:
+                raise SetupError(f"{file}: {name} sets {key!r}, which pi0-serve does not implement")
+        steps[name] = _Step(file, entry | {"registry_name": name})
+    for name in required:
+        if name not in steps:
+            raise SetupError(f"{file} lacks the step {name!r}")
+    return steps
+
+
+def _read_cameras(
+    config: dict[str, Any], renames: dict[str, str], dataset: Collection[str], draft: Draft
+) -> None:
+    inputs = features(config, "input_features")
+    slots = [key for key, feature in inputs.items() if feature.get("type") == "VISUAL"]
+    count = convert(config.get("empty_cameras", 0), int, f"{CONFIG}: empty_cameras")
+    empty = [f"observation.images.empty_camera_{i}" for i in range(min(count, 16))]
+    # A fine-tune keeps its base's cameras, but has statistics only for those of its own dataset.
+    if any(key in dataset for key in (*slots, *renames)):
+        empty += [slot for slot in slots if slot not in dataset]
+    cameras = []
+    for slot in dict.fromkeys(slots + empty):
+        # Keys that the map does not mention pass through, so the model's own key works too.
+        names = [sent for sent, to in renames.items() if to == slot]
+        use = "empty" if slot in empty and not names else "optional"
+        names += [slot] if slot not in renames else []
+        if names:
+            cameras.append({"key": names[0], "aliases": names[1:], "use": use})
+    cameras += [
+        {"key": sent, "use": "ignored"}
+        for sent, to in renames.items()
+        if to not in slots + empty and "image" in to
+    ]
+    draft.set("read", f"{CONFIG} and {PRE}" if renames else CONFIG, cameras=cameras)
+
+
+def _read_normalization(folder: Path, forward: _Step, inverse: _Step, draft: Draft) -> None:
+    visual = forward.option("norm_map", dict[str, str], {}).get("VISUAL", "IDENTITY")
+    if visual != "IDENTITY":
+        raise SetupError(f"{PRE} normalises VISUAL by {visual}; only IDENTITY is implemented")
+    eps = forward.option("eps", float, 1e-8)
+    if inverse.option("eps", float, 1e-8) != eps:
+        raise SetupError(f"{PRE} and {POST} have different values of eps")
+    draft.set("read", PRE, normalization_eps=eps)
+
+    for part, key, step in (("state", STATE, forward), ("action", ACTION, inverse)):
+        mode = step.option("norm_map", dict[str, str], {}).get(part.upper(), "IDENTITY").lower()
+        stored = _read_statistics(folder, step).get(key, {})
+        if part == "state":
+            if STATE not in step.option("normalize_observation_keys", tuple[str, ...], [STATE]):
+                mode = "identity"
+            if STATE not in step.option("features", dict[str, Any], {}):
+                stored = {}  # LeRobot skips a feature that the step does not list
+        draft.set("read", step.file, **{f"{part}_normalization": mode})
+        if stored:
+            draft.set("read", step.entry["state_file"], **{f"{part}_statistics": stored})
+        if stored and part == "state":
+            # A fine-tune's config.json keeps its base's state shape, which LeRobot never checks.
+            draft.set("read", step.entry["state_file"], state_dim=len(next(iter(stored.values()))))
+
+
+def _read_statistics(folder: Path, step: _Step) -> dict[str, dict[str, list[float]]]:
+    """By feature, then by statistic."""
+    name = convert(step.entry.get("state_file"), str | None, f"{step.file}: state_file")
+    if name is None:
+        return {}
+    try:
+        tensors = load_file(folder / name)
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"cannot read {name}, the statistics of {step.file}: {error}") from error
+    found: dict[str, dict[str, list[float]]] = {}
+    for key, tensor in tensors.items():
+        feature, _, statistic = key.rpartition(".")
+        if statistic in (field.name for field in fields(Statistics)):
+            found.setdefault(feature, {})[statistic] = tensor.flatten().tolist()
+    return found
+
+
+def _read_relative_actions(
+    config: dict[str, Any], relative: _Step | None, absolute: _Step | None, draft: Draft
+) -> None:
+    subtracts, adds = (bool(s and s.option("enabled", bool, False)) for s in (relative, absolute))
+    declared = bool(config.get("use_relative_actions"))
+    if (subtracts != adds or (declared and not adds)) and not draft.overridden("relative_actions"):
+        raise SetupError(
+            f"the files disagree on relative actions: use_relative_actions is {declared}, "
+            f"{_RELATIVE} {subtracts} and {_ABSOLUTE} {adds}. Say how it was trained with "
+            "relative_actions in a recipe: one true or false for each action dimension"
+        )
+    mask = []
+    if relative and subtracts:
+        size = draft.get("action_dim")
+        excluded = [s.lower() for s in relative.option("exclude_joints", tuple[str, ...], []) if s]
+        names = relative.option("action_names", tuple[str, ...], [])[:size]
+        mask = [not any(part in name.lower() for part in excluded) for name in names]
+        mask += [True] * (size - len(mask))
+    draft.set("read", PRE, relative_actions=mask)

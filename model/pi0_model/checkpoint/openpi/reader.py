@@ -1,0 +1,105 @@
+"""openpi's checkpoints: Orbax from JAX, and safetensors from its PyTorch converter or trainer."""
+
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from pi0_model.checkpoint import safetensors_file
+from pi0_model.checkpoint.openpi import norm_stats
+from pi0_model.checkpoint.openpi.presets import Weights, apply_presets
+from pi0_model.checkpoint.stored import Extras, Stored, StoredTensor
+from pi0_model.errors import SetupError
+from pi0_model.network.sizes import PolicyKind
+from pi0_model.recipe.draft import Draft
+from pi0_model.typed_json import read_object
+
+log = logging.getLogger(__name__)
+
+_SAVE_RECORD = "_CHECKPOINT_METADATA"
+_ACTION_TOKENIZER = "physical-intelligence/fast"
+
+
+def wrote(folder: Path) -> bool:
+    if (folder / "policy_preprocessor.json").exists():
+        return False
+    config = _converter_config(folder)
+    return "type" not in config and (
+        not config or "action_expert_variant" in config or (folder / "params").is_dir()
+    )
+
+
+def read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
+    # With both, the JAX weights are the original: the other file lacks any LoRA and is rounded.
+    read_weights = _read_orbax if (folder / "params").is_dir() else _read_pytorch
+    tensors, lora = read_weights(folder, draft)
+    policy = _policy_of(tensors)
+    draft.set("read", "the tensor names", policy=policy)
+    output = tensors.get("action_out_proj.bias")
+    weights = Weights(policy, lora, sum(output.shape) if output else 0)
+    config = apply_presets(source, weights, norm_stats.find_all(folder), draft, _saved_at(folder))
+    horizon = _converter_config(folder).get("action_horizon")
+    if horizon not in (None, draft.get("action_horizon")):
+        log.warning("it was converted with a horizon of %r; check that --config is right", horizon)
+    given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
+    if not (given or draft.get("raw_units")):
+        place = Path(extras.norm_stats).expanduser() if extras.norm_stats else folder
+        norm_stats.read_into(
+            draft, norm_stats.choose(place, config.asset if config else None), config is None
+        )
+    draft.set("preset", "action_horizon", n_action_steps=draft.get("action_horizon"))
+    action_tokenizer = (config.action_tokenizer if config else None) or _ACTION_TOKENIZER
+    return Stored(draft.finish(), tensors, action_tokenizer_name=action_tokenizer)
+
+
+def _read_orbax(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], bool]:
+    from pi0_model.checkpoint.openpi import jax_names, orbax  # so that others need no tensorstore
+
+    arrays = orbax.Arrays(folder / "params")
+    scale = draft.get("lora_scale")
+    tensors = jax_names.in_our_layout(arrays, 1.0 if scale is None else scale)
+    if shape := arrays.shapes.get(jax_names.VISION_QUERY_BIAS):
+        draft.set("read", "the tensor shapes", vision_heads=shape[1])
+    draft.set("preset", "JAX", rope_frequencies="exact")
+    return tensors, jax_names.has_lora(arrays)
+
+
+def _read_pytorch(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], bool]:
+    converted = _converter_config(folder)
+    if any("lora" in str(converted.get(f"{p}_variant")) for p in ("paligemma", "action_expert")):
+        raise SetupError(
+            f"{folder} was converted from a LoRA checkpoint, and openpi's converter drops the "
+            "adapters: serve the checkpoint with the params/ folder instead"
+        )
+    listed = safetensors_file.list_tensors(folder / "model.safetensors")
+    if any(tensor.name.startswith("model.") for tensor in listed):
+        raise SetupError(
+            f"{folder} has LeRobot's weights, but no config.json; copy the whole folder"
+        )
+    is_pi05 = any(tensor.name.startswith("time_mlp_") for tensor in listed)
+    tensors = safetensors_file.in_our_layout(listed, "pi05" if is_pi05 else "pi0")
+    # The trainer rounds its RoPE table with its weights; the converter's precision is only storage.
+    is_trained = not converted or (folder / "metadata.pt").exists()
+    rounded = is_trained and any(t.is_bfloat16 for t in listed)
+    origin = "the dtype that PyTorch trained in" if is_trained else "a conversion from JAX"
+    draft.set("read", origin, rope_frequencies="bfloat16" if rounded else "exact")
+    return tensors, False
+
+
+def _saved_at(folder: Path) -> float:
+    """In Unix seconds, or infinity where Orbax has not said."""
+    for file in filter(Path.exists, (folder / _SAVE_RECORD, folder / "params" / _SAVE_RECORD)):
+        if type(nanoseconds := read_object(file).get("commit_timestamp_nsecs")) is int:
+            return nanoseconds / 1e9
+    return math.inf
+
+
+def _converter_config(folder: Path) -> dict[str, object]:
+    return read_object(folder / "config.json") if (folder / "config.json").exists() else {}
+
+
+def _policy_of(tensors: Mapping[str, StoredTensor]) -> PolicyKind:
+    expert = [name for name in tensors if name.startswith("expert.")]
+    if not expert and "action_in_proj.weight" not in tensors:
+        return "pi0_fast"
+    return "pi05" if any(".dense." in name for name in expert) else "pi0"

@@ -1,0 +1,1 @@
+"""From the name of a checkpoint or tokenizer to files on this machine."""

@@ -1,0 +1,112 @@
+"""π0-FAST: greedy decoding over a key/value cache.
+
+All of a generation's progress is in device tensors, so that one captured step serves every token.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pi0_model.network.gemma import Span, rope_table
+from pi0_model.network.model import Pi0Fast
+from pi0_model.network.ops import PLAIN, Ops, rms_norm
+from pi0_model.recipe import Recipe
+from pi0_model.sampling.passes import PrefixPasses
+from pi0_model.transforms import ModelInput
+from pi0_model.transforms.action_tokens import NOT_FINITE, UNUSED
+from pi0_model.transforms.normalization import Floats
+
+MOST_FORCED = 7
+
+
+class Generation(NamedTuple):
+    """Each is [batch, ...]."""
+
+    stop: Tensor  # the token that ends it
+    forced: Tensor  # [batch, MOST_FORCED + 1]: tokens to take in place of the first choices, or 0
+    ids: Tensor  # [batch, most tokens + 1]; steps past the limit write to the last
+    chosen: Tensor  # how many
+    newest: Tensor
+    done: Tensor
+    hidden: Tensor  # [batch, width]: what chose the last token
+
+    def first(self, rows: int) -> "Generation":
+        return Generation(*(tensor[:rows] for tensor in self))
+
+
+class Decoder(PrefixPasses):
+    model: Pi0Fast
+
+    def __init__(self, model: Pi0Fast, recipe: Recipe) -> None:
+        super().__init__(model, recipe, suffix_slots=1, room=recipe.max_decoding_steps)
+        # openpi skips one position after the prompt, and its outputs depend on that.
+        self._gap = int(recipe.prompt_style == "openpi")
+
+    def new_generation(self, stop: Tensor, forced: Tensor) -> Generation:
+        batch, width = len(stop), self.model.sizes.language.width
+        ids, hidden = (
+            stop.new_zeros(batch, self.room + 1),
+            torch.zeros(batch, width, device=self.device),
+        )
+        count, newest, done = (
+            stop.new_zeros(batch, dtype=t) for t in (torch.int64, torch.int64, torch.bool)
+        )
+        return Generation(stop, forced, ids, count, newest, done, hidden)
+
+    def begin(self, stream: Tensor, lengths: Tensor, generation: Generation) -> None:
+        """Choose the first token, from the prefix's residual `stream`. An empty row is done."""
+        generation.ids.fill_(UNUSED)
+        generation.chosen.zero_()
+        generation.done.copy_(lengths == 0)
+        rows = torch.arange(len(lengths), device=self.device)
+        # Before a capture this runs on an earlier bucket's lengths, which may be longer.
+        self._choose(stream[rows, (lengths - 1).clamp(0, stream.shape[1] - 1)], generation)
+
+    def step(
+        self, lengths: Tensor, cache: Tensor, generation: Generation, ops: Ops = PLAIN
+    ) -> None:
+        earlier = (lengths + generation.chosen - 1).clamp(0, cache.shape[3] - 2)
+        span = Span(rope_table(earlier + self._gap, self._frequencies), None, earlier + 1)
+        tokens = self.model.embed_text(generation.newest)
+        stream = self.model.language(tokens, self.language_norms, cache, span, ops)
+        # The newest token's keys and values join the others, at a slot that differs by row.
+        rows = torch.arange(len(lengths), device=self.device)
+        cache[:, :, rows, earlier + 1] = cache[:, :, :, 0].clone()
+        self._choose(stream, generation)
+
+    def _choose(self, stream: Tensor, generation: Generation) -> None:
+        stop, forced, ids, count, newest, done, chooser = generation
+        hidden = rms_norm(stream, self.language_norms[-1].scale, None)
+        best, token = self.model.logits(hidden).max(-1)
+        given = forced.gather(1, count.clamp(max=MOST_FORCED)[:, None])[:, 0]
+        newest.copy_(torch.where(given > 0, given, token))
+        recorded = torch.where(done, UNUSED, torch.where(best.isfinite(), newest, NOT_FINITE))
+        ids.scatter_(1, count.clamp(max=self.room)[:, None], recorded[:, None])
+        chooser.copy_(torch.where(done[:, None], chooser, hidden))
+        count += 1
+        done |= (newest == stop) | (recorded == NOT_FINITE) | (count >= self.room)
+
+    def sample(self, item: ModelInput) -> NDArray[np.int64]:
+        """The plain path: token ids, padded with UNUSED."""
+        return self._generate(item).ids[0].cpu().numpy()
+
+    def witness(self, item: ModelInput) -> Floats:
+        """What two paths must agree on. Not the ids, since rounding can break a near tie."""
+        return self._generate(item).hidden[0].cpu().numpy()
+
+    @torch.no_grad()
+    def _generate(self, item: ModelInput) -> Generation:
+        stream, lengths, cache = self.plain_prefix(item)
+        given = [item.stop_token], [padded_forced(item)]
+        generation = self.new_generation(*(torch.tensor(v, device=self.device) for v in given))
+        self.begin(stream, lengths, generation)
+        while not generation.done:
+            self.step(lengths, cache, generation)
+        return generation
+
+
+def padded_forced(item: ModelInput) -> list[int]:
+    return [*item.forced_tokens, *[0] * (MOST_FORCED + 1 - len(item.forced_tokens))]

@@ -1,0 +1,1 @@
+"""Sharing one engine between robots: who is admitted, and whose request runs next."""

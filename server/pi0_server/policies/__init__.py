@@ -1,0 +1,1 @@
+"""Loading a policy, and taking one request through it."""

@@ -1,0 +1,50 @@
+"""From settings to a warm policy."""
+
+import logging
+import time
+from dataclasses import fields
+from functools import partial
+
+import torch
+
+from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
+from pi0_model.checkpoint.stored import Extras
+from pi0_model.engine.device import choose_device, choose_dtype
+from pi0_model.engine.startup import start_engine
+from pi0_server.policies.policy import Policy
+from pi0_server.policies.settings import PolicySettings
+
+log = logging.getLogger(__name__)
+
+
+def load_policy(settings: PolicySettings) -> Policy:
+    device = choose_device(settings.device)
+    checkpoint = open_with(settings)
+    recipe = checkpoint.recipe
+    dtype = choose_dtype(
+        "bfloat16" if settings.fp8 and settings.dtype == "auto" else settings.dtype,
+        device,
+        checkpoint.sizes,
+    )
+    log.info("loading %s from %s: %s on %s", recipe.policy, checkpoint.folder, dtype, device)
+    started = time.monotonic()
+    model, fingerprint = checkpoint.load_model(device, dtype)
+    log.info("weights loaded in %.1f s; fingerprint %s", time.monotonic() - started, fingerprint)
+    if recipe.raw_units:
+        log.warning("raw_units is set: states and actions are not in any robot's units")
+    engine = start_engine(
+        model, recipe, compile=settings.compile, max_batch=settings.max_batch, fp8=settings.fp8
+    )
+    # The allocator's own count, which needs no call to the device.
+    device_bytes = partial(torch.cuda.memory_reserved, device) if device.type == "cuda" else int
+    return Policy(checkpoint.transforms(), engine, fingerprint, device_bytes)
+
+
+def open_with(settings: PolicySettings) -> Checkpoint:
+    return open_checkpoint(
+        settings.checkpoint,
+        recipe_file=settings.recipe,
+        num_steps=settings.num_steps,
+        rtc_mode=settings.rtc,
+        **{field.name: getattr(settings, field.name) for field in fields(Extras)},
+    )

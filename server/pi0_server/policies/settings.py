@@ -1,0 +1,51 @@
+"""The settings that say which checkpoint to load, and how to run it."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from pi0_model.recipe import RtcMode
+
+
+class PolicySettings(BaseModel):
+    checkpoint: str = Field(
+        min_length=1, description="A folder, a Hub id[@revision], a gs:// URL, or demo."
+    )
+    tokenizer: str | None = Field(
+        None,
+        description="A .model file, its URL, or a Hugging Face folder. Unset: the checkpoint's "
+        "own, or else PaliGemma's is downloaded.",
+    )
+    action_tokenizer: str | None = Field(
+        None, description="π0-FAST's: a folder or a Hub id. Unset: the one that it trained with."
+    )
+    config: str | None = Field(None, description="The openpi config that it was trained with.")
+    norm_stats: Path | None = Field(
+        None, description="openpi's norm_stats.json, or a folder above it. Unset: the checkpoint's."
+    )
+    base_checkpoint: str | None = Field(
+        None, description="What a PEFT adapter was trained on. Unset: the one that it names."
+    )
+    bucket_credentials: str = Field(
+        "anon", description="For gs://: anon, google_default, or a service account's key file."
+    )
+    recipe: Path | None = Field(None, description="A JSON file that overrides recipe fields.")
+    num_steps: int | None = Field(None, description="Denoising steps. Unset: the checkpoint's.")
+    rtc: RtcMode | None = Field(
+        None, description="Real-time chunking. Unset: trained if the checkpoint was, else guided."
+    )
+
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="For the large matrix products. auto is bfloat16 where that is faster."
+    )
+    fp8: bool = Field(
+        False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
+    )
+    compile: bool | None = Field(
+        None, description="Use torch.compile and CUDA graphs. Unset: on a GPU, but not on a CPU."
+    )
+    max_batch: int | None = Field(
+        None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."
+    )

@@ -1,0 +1,86 @@
+"""A real server around an engine that only waits. Figures from it are modelled, not measured.
+
+    python -m testkit.modelled h100|serial|zero [pi0-serve flags]
+
+Its actions are a ramp that starts from the robot's state, so a client can tell
+whose chunk it got, and whether a step was skipped or repeated.
+"""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import uvloop
+
+from pi0_model.engine.interface import Result, StageTimes
+from pi0_model.transforms import ModelInput, Transforms
+from pi0_server.batching.admission import Admission
+from pi0_server.policies.policy import Policy
+from pi0_server.server import serve
+from pi0_server.settings import Settings
+from testkit import reference
+
+# Seconds by batch size. The first is SGLang's published table for π0.5 on an H100.
+MODELS = {
+    "h100": {1: 0.052, 2: 0.065, 4: 0.092, 8: 0.147},
+    "serial": {1: 0.052},
+    "zero": {8: 0.0},
+}
+
+
+class WaitingEngine:
+    name = "modelled"
+
+    def __init__(self, seconds: dict[int, float]) -> None:
+        self._seconds = seconds
+        self.max_batch = max(seconds)
+
+    def cost(self, batch: int, cameras: int = 0, tokens: int = 0) -> float:
+        return next(seconds for size, seconds in self._seconds.items() if size >= batch)
+
+    def stage(self, items: Sequence[ModelInput]) -> None:
+        """It reads no pixels."""
+
+    def run(self, items: Sequence[ModelInput]) -> Result:
+        started = time.perf_counter()
+        actions = np.stack([_ramp(item) for item in items])
+        if left := max(self.cost(len(items)) - (time.perf_counter() - started), 0):
+            time.sleep(left)
+        return Result(actions, StageTimes(0, 0, 1e3 * (time.perf_counter() - started)))
+
+    def check_device(self) -> None:
+        """It has none."""
+
+
+def _ramp(item: ModelInput) -> np.ndarray:
+    """Each row is the state; its first column counts up from there."""
+    actions = np.tile(item.state, (len(item.noise), 1))
+    actions[:, 0] += np.arange(len(actions))
+    return actions
+
+
+def modelled_policy(seconds: dict[int, float], fingerprint: str = "modelled", **recipe) -> Policy:
+    from pi0_model.checkpoint.load import open_checkpoint
+
+    folder = reference.checkpoint("lerobot_pi0")
+    checkpoint = open_checkpoint(str(folder), tokenizer=str(reference.TOKENIZER))
+    recipe = replace(checkpoint.recipe, raw_units=True, **recipe)
+    transforms = Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer)
+    return Policy(transforms, WaitingEngine(seconds), fingerprint)
+
+
+def command(model: str) -> tuple[str, ...]:
+    return sys.executable, "-m", "testkit.modelled", model
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[2:]])
+    if sys.argv[1] == "serial":  # a serial server has no admission either
+        Admission.admit = lambda *_: True
+    resize = os.environ.get("RESIZE", "bilinear")
+    uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]], image_resize=resize), settings))

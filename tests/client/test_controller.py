@@ -1,0 +1,358 @@
+"""Controller against real servers. Slow control rates keep these about order, not about speed."""
+
+import contextlib
+import dataclasses
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from pi0_client import (
+    Controller,
+    InferenceFailed,
+    InvalidObservation,
+    PolicyError,
+)
+from pi0_client.commands.load import Report, most_robots
+from pi0_client.control import pace
+from pi0_client.link import connection, link
+from pi0_server.batching import dispatcher
+from testkit import modelled
+from testkit.server_process import ServerProcess
+from testkit.waiting import wait_until
+from testkit.wire import metric
+from tests.conftest import HeldEngine
+
+CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
+IMAGES = dict.fromkeys(CAMERAS, np.zeros((224, 224, 3), np.uint8))
+QUICK = {8: 0.005}
+HZ = 5  # declared; the tests tick as fast as chunks allow, and a gap under 1 s is no pause
+
+
+class Arm:
+    """The modelled engine answers (position, identity, ...) with the positions that follow."""
+
+    def __init__(self, policy, identity=0):
+        self.policy, self.identity, self.position = policy, identity, 0
+
+    def tick(self, images=IMAGES, prompt="count"):
+        action = self.policy.step(images, [self.position, self.identity, *[0] * 12], prompt)
+        if action is not None:
+            assert action[:2].tolist() == [self.position, self.identity]
+            self.position += 1
+        return action
+
+    def move(self, steps, **observation):
+        goal = self.position + steps
+        wait_until(lambda: self.tick(**observation) is not None and self.position == goal)
+
+    def tick_for(self, ticks, **observation):
+        return [(time.sleep(0.005), self.tick(**observation))[1] for _ in range(ticks)]
+
+
+@pytest.fixture
+def replica(serve):
+    with contextlib.ExitStack() as stack:
+
+        def start(seconds=QUICK, port=0, **options):
+            policy = modelled.modelled_policy(seconds, **options)
+            engine = HeldEngine(policy.engine)
+            own = stack.enter_context(contextlib.ExitStack())
+            server = own.enter_context(serve(dataclasses.replace(policy, engine=engine), port))
+            own.callback(engine.gate.set)
+            server.engine, server.stop = engine, own.close
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def arm():
+    with contextlib.ExitStack() as stack:
+
+        def start(*servers, hz=HZ, identity=0, **options):
+            addresses = [getattr(server, "address", server) for server in servers]
+            return Arm(stack.enter_context(Controller(addresses, hz, **options)), identity)
+
+        yield start
+
+
+def split(servers, arm):
+    """The server that the arm uses, then the other."""
+    return sorted(servers, key=lambda server: server.address != arm.policy.statistics.address)
+
+
+def test_a_robot_that_ticks_at_another_rate_is_told(replica, arm, monkeypatch, caplog):
+    monkeypatch.setattr(pace, "_WINDOW_SECONDS", 0)
+    robot = arm(replica(), hz=0.01)
+    robot.move(10)
+    assert robot.policy.statistics.tick_hz > 0.02 and "but hz is 0.01" in caplog.text
+
+
+def test_a_real_policy_is_continuous_across_chunks(server, case):
+    def largest_jump(rtc):
+        chunks = []
+        with Controller(
+            server.address, HZ, rtc=rtc, on_chunk=lambda c, _: chunks.append(c)
+        ) as policy:
+            while len(chunks) < 4:
+                policy.step(**case.observation)
+                policy.wait()
+                time.sleep(0.005)
+        return max(np.abs(new.actions[0] - old.actions[25]).max() for old, new in pairwise(chunks))
+
+    assert largest_jump(rtc=True) < 0.2 * largest_jump(rtc=False)
+
+
+def test_large_frames_are_copied_resized_and_sent_only_when_due(replica, arm, monkeypatch):
+    sent, send = [], connection.Connection.send
+    monkeypatch.setattr(connection.Connection, "send", lambda s, r: (sent.append(r), send(s, r))[1])
+    robot, frame = arm(replica()), np.zeros((480, 640, 3), np.uint8)
+    while robot.position < 70:
+        frame[:] = 7
+        robot.tick(dict.fromkeys(CAMERAS, frame))
+        frame[:] = 99  # the camera's driver reuses its buffer
+        robot.policy.wait()
+        time.sleep(0.005)
+    frames = [f for request in sent for f in request.frames]
+    assert {f.raw.rgb for f in frames} == {bytes([7]) * 168 * 224 * 3}
+    assert len(frames) == 3 * 3
+
+
+def test_it_replans_after_n_action_steps_if_that_is_fewer(replica, arm):
+    robot = arm(replica(n_action_steps=10))
+    robot.move(10)
+    assert robot.policy.statistics.requests == 1
+    robot.move(1)
+    assert robot.policy.statistics.requests == 2
+
+
+def test_with_nothing_fresh_it_returns_none_and_then_goes_on(replica, arm):
+    robot = arm(server := replica())
+    robot.move(1)
+    server.engine.gate.clear()
+    robot.move(49)
+    assert all(action is None for action in robot.tick_for(10))
+    assert robot.policy.statistics.starved_ticks == 10
+    server.engine.gate.set()
+    robot.move(60)
+
+
+@pytest.mark.parametrize("event", ["prompt", "reset", "pause"])
+def test_old_actions_are_dropped_even_those_on_their_way(replica, arm, event):
+    robot, prompt = arm(server := replica()), "other" if event == "prompt" else "count"
+    robot.move(1)
+    server.engine.gate.clear()
+    robot.move(30)
+    wait_until(lambda: len(server.engine.batches) >= 2)
+    robot.identity = 1  # any action from before would now fail the arm's check
+    if event == "reset":
+        robot.policy.reset()
+    if event == "pause":
+        time.sleep(1.1)
+    assert robot.tick(prompt=prompt) is None
+    server.engine.gate.set()
+    robot.move(5, prompt=prompt)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ({"images": IMAGES | {"cam_high": np.full((9, 9, 3), 200.0)}}, "floats in 0..1"),
+        ({"images": {"cam_high": IMAGES["cam_high"]}}, "cam_left_wrist.*missing"),
+        ({"state": [np.nan] * 14}, "not finite"),
+    ],
+)
+def test_a_refusal_clears_the_buffer_and_raises_once(replica, arm, bad, cause):
+    robot = arm(replica())
+    robot.move(25)
+    with pytest.raises(InvalidObservation, match=cause):
+        robot.policy.step(**{"images": IMAGES, "state": [0] * 14, "prompt": "count"} | bad)
+        robot.position += 1
+        wait_until(lambda: robot.tick() is None and False)
+    assert robot.policy.statistics.buffered == 0
+    robot.move(30)
+    assert robot.policy.statistics.refused_observations == 1
+
+
+def test_an_absent_camera_must_be_named_and_a_seen_one_stays_required(replica, arm):
+    server, two = replica(), {name: IMAGES[name] for name in CAMERAS[:2]}
+    with pytest.raises(InvalidObservation, match=r"cam_right_wrist.*absent_cameras"):
+        arm(server).move(1, images=two)
+    robot = arm(server, absent_cameras=["cam_right_wrist"])
+    robot.move(1, images=two)
+    robot.move(30)
+    server.stop()
+    replica(port=int(server.address.split(":")[1]))
+    with pytest.raises(InvalidObservation, match="cam_right_wrist"):
+        robot.move(100, images=two)
+
+
+def test_another_control_rate_is_refused_unless_allowed(replica, arm):
+    server = replica(control_hz=30.0)
+    with pytest.raises(PolicyError, match=r"trained at 30 Hz.*allow_other_hz"):
+        arm(server).move(1)
+    arm(server, allow_other_hz=True).move(1)
+
+
+def test_stop_and_wait_for_a_simulator(replica, arm):
+    robot = arm(replica(), stop_and_wait=True, replan_after=5)
+    for _ in range(20):
+        while robot.tick() is None:
+            robot.policy.wait()
+    counts = robot.policy.statistics
+    assert (robot.position, counts.chunks, counts.starved_ticks) == (20, 4, 0)
+
+
+def test_waiting_for_a_slow_chunk_is_no_pause(replica, arm):
+    robot = arm(replica({1: 0.4}), hz=50)
+    for _ in range(4):  # to connect, to ask, and to take the chunk
+        if robot.tick() is None:
+            robot.policy.wait()
+    assert robot.position >= 1
+
+
+def test_one_server_error_is_retried_and_three_are_raised(replica, arm):
+    robot = arm(server := replica())
+    server.engine.failures = [RuntimeError()]
+    robot.move(10)
+    server.engine.failures = [RuntimeError()] * 3
+    with pytest.raises(InferenceFailed):
+        robot.move(100)
+    robot.move(10)
+
+
+def test_it_waits_for_a_server_and_survives_its_restart(replica, arm):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+        robot = arm(f"127.0.0.1:{port}")
+        assert robot.tick() is None
+        with pytest.raises(PolicyError, match=f"{port} is unavailable"):
+            wait_until(lambda: robot.policy.statistics.problem)
+            robot.policy.wait(0.01)
+    for _ in range(2):
+        server = replica(port=port)
+        robot.move(60)
+        server.stop()
+
+
+def test_a_full_replica_sends_robots_to_another(replica, arm):
+    full, free = replica({1: 0.05}), replica()
+    greedy = {"hz": 12, "replan_after": 1}  # 60% of the first replica each
+    arm(full, **greedy).move(1)
+    waiting = arm(full, **greedy)
+    wait_until(lambda: waiting.policy.statistics.refused_joins)
+    assert waiting.tick() is None and "full" in waiting.policy.statistics.problem
+    assert metric(full, "pi0_robots") == 1 <= metric(full, "pi0_robots_refused_total")
+    for robot in [arm(full, free, **greedy) for _ in range(4)]:
+        robot.move(1)
+        assert robot.policy.statistics.address == free.address
+
+
+def test_a_new_replica_behind_one_name_gets_its_share(replica, arm, monkeypatch):
+    servers, lookup = [replica()], socket.getaddrinfo
+
+    def with_fleet_name(host, port, *more, **options):
+        ports = [s.address.split(":")[1] for s in servers] if host == "fleet.test" else [port]
+        return [entry for p in ports for entry in lookup("127.0.0.1", p, *more, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", with_fleet_name)
+    monkeypatch.setattr(link, "_BALANCE_SECONDS", (0.1, 0.3))
+    fleet = [arm("fleet.test:1", identity=i) for i in range(6)]
+    for robot in fleet:
+        robot.move(1)
+    servers.append(replica())
+    wait_until(lambda: [r.tick() for r in fleet] and metric(servers[1], "pi0_robots") == 3)
+
+
+def test_a_stuck_engine_loses_its_robots_and_then_its_life(replica, arm, monkeypatch):
+    monkeypatch.setattr(dispatcher, "HANG_SECONDS", 3)
+    robot = arm(*(servers := [replica(), replica()]))
+    robot.move(1)
+    stuck, healthy = split(servers, robot)
+    stuck.engine.gate.clear()
+    robot.move(100)
+    assert robot.policy.statistics.address == healthy.address
+    wait_until(stuck.task.done)
+    assert "hung" in str(stuck.task.exception())
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_checkpoint_changes_only_between_episodes_unless_allowed(replica, arm, allowed):
+    servers = [replica(fingerprint="old"), replica(fingerprint="new")]
+    robot = arm(*servers, allow_checkpoint_change=allowed)
+    robot.move(1)
+    first = robot.policy.statistics.fingerprint
+    split(servers, robot)[0].stop()
+    if not allowed:
+        wait_until(
+            lambda: robot.tick() is None and "checkpoint" in (robot.policy.statistics.problem or "")
+        )
+        assert robot.position <= 50
+        robot.policy.reset()
+    robot.move(60)
+    assert robot.policy.statistics.fingerprint != first
+
+
+def test_it_never_moves_to_a_different_interface(replica, arm):
+    servers = [replica(), replica(action_horizon=40)]
+    robot = arm(*servers, allow_checkpoint_change=True)
+    robot.move(1)
+    split(servers, robot)[0].stop()
+    robot.policy.reset()
+    wait_until(
+        lambda: robot.tick() is None and "horizon" in (robot.policy.statistics.problem or "")
+    )
+    assert robot.position == 1
+
+
+@pytest.fixture(scope="module")
+def survivor():
+    with ServerProcess(command=modelled.command("h100")) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda s: s.name
+)
+def test_no_tick_starves_when_a_replica_fails(survivor, arm, number):
+    hz = 10  # leaves 2.5 s to move, so that a busy test machine decides nothing
+    with ServerProcess("--drain-seconds", 600, command=modelled.command("h100")) as failing:
+        fleet = [arm(failing, survivor, hz=hz, identity=i) for i in range(24)]
+        while min(robot.position for robot in fleet) < 60:
+            if any(robot.position == 20 for robot in fleet[:1]):
+                assert failing.address in {robot.policy.statistics.address for robot in fleet}
+                failing.process.send_signal(number)
+            for robot in fleet:
+                robot.tick()
+            time.sleep(1 / hz)
+        if number == signal.SIGTERM:
+            assert failing.process.wait(60) == 0  # since its robots have left, not after 600 s
+        failing.process.kill()
+    counts = [robot.policy.statistics for robot in fleet]
+    assert {(c.starved_ticks, c.address) for c in counts} == {(0, survivor.address)}
+
+
+def test_pi0_load(survivor):
+    flags = [survivor.address, "--robots", "3", "--hz", "20", "--seconds", "3", "--json"]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "pi0_client.commands.load", *flags], timeout=120
+    )
+    report = json.loads(output)
+    assert (report["admitted"], report["refused"]) == (3, 0)
+    assert report["ticks"] > 0 and 52 <= report["latency_ms"]["p50"] <= report["latency_ms"]["p99"]
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 5, 22, 1024])
+def test_the_search_finds_the_most_robots(capacity):
+    def trial(robots):
+        return Report(robots, min(robots, capacity), 0, 50, 0, 0, {}, 0, 0, 0, 0)
+
+    assert most_robots(trial, start=4)[0] == capacity

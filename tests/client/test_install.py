@@ -1,0 +1,73 @@
+"""The robot's side alone. `make check-floor` runs this on the oldest supported dependencies."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from testkit import reference
+
+CLIENT_PYTHON = os.environ.get("CLIENT_PYTHON", sys.executable)
+
+
+def run(script):
+    result = subprocess.run(
+        [CLIENT_PYTHON, "-c", script], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_client_imports_nothing_heavy():
+    loaded = set(run("import sys, pi0_client; print(*sys.modules)").split())
+    assert not loaded & {"torch", "pi0_model", "pi0_server", "pydantic", "PIL"}
+
+
+ROBOT = """
+import numpy as np
+
+class Robot:
+    sent = []
+    def is_running(self): return len(self.sent) < 30
+    def frames(self): return {c: np.full((480, 640, 3), 90, np.uint8) for c in CAMERAS}
+    def joints(self): return [0.25] * 14
+    def hold(self): pass
+    def send(self, action): self.sent.append(action)
+
+CAMERAS, robot = ("cam_high", "cam_left_wrist", "cam_right_wrist"), Robot()
+"""
+PAGES = [reference.DATA.parents[1] / name for name in ("README.md", "docs/client.md")]
+EXAMPLES = [
+    code
+    for page in PAGES
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+]
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_the_documented_examples_move_a_robot(server, index):
+    example = EXAMPLES[index].replace("127.0.0.1:50051", server.address)
+    values = run(f"{ROBOT}\n{example}\nprint(*robot.sent[-1])").splitlines()[-1].split()
+    assert np.isfinite(np.array(values, float).reshape(14)).all()
+
+
+LEROBOT_ROBOT = """
+class Follower(Robot):
+    action_features = dict.fromkeys(f"joint{i}.pos" for i in range(14))
+    cameras, is_connected = CAMERAS, property(Robot.is_running)
+    def get_observation(self): return self.frames() | dict.fromkeys(self.action_features, 0.25)
+    def send_action(self, action): self.send(list(action.values()))
+
+robot = Follower()
+"""
+
+
+def test_the_documented_lerobot_loop_moves_a_robot(server):
+    page = (reference.DATA.parents[1] / "docs/from-lerobot.md").read_text("utf-8")
+    loop = re.search(r"```python\n(.*?)```", page, re.S)[1].replace(
+        "127.0.0.1:50051", server.address
+    )
+    assert run(f"{ROBOT}{LEROBOT_ROBOT}{loop}print(np.shape(robot.sent))") == "(30, 14)\n"

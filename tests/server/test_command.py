@@ -1,0 +1,89 @@
+"""`pi0-serve`, the demo and the benchmarks' rehearsal, as processes."""
+
+import subprocess
+import sys
+
+import pytest
+
+from pi0_client import PolicyClient
+from testkit import reference
+from testkit.server_process import COMMAND, ServerProcess
+
+PI0 = ("--checkpoint", reference.checkpoint("lerobot_pi0"), "--tokenizer", reference.TOKENIZER)
+ROOT = reference.DATA.parents[1]
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
+
+
+def test_settings_logs_and_a_clean_stop_whatever_transformers_is_installed(tmp_path, case):
+    (tmp_path / "transformers.py").write_text("raise SystemExit('transformers was imported')")
+    (tmp_path / "recipe.json").write_text('{"rope_frequencies": "exact"}')
+    env = {
+        "PYTHONPATH": str(tmp_path),
+        "PI0_CHECKPOINT": str(reference.checkpoint("lerobot_pi0")),
+        "PI0_TOKENIZER": str(reference.DATA / "tokenizer" / "hf" / "tokenizer.json"),
+        "PI0_RECIPE": str(tmp_path / "recipe.json"),
+        "PI0_COMPILE": "true",
+        "PI0_DEVICE": "cpu",
+    }
+    with ServerProcess("--no-compile", env=env) as server, PolicyClient(server.address) as client:
+        assert client.describe().engine.startswith("eager")
+        assert case.error(client.infer(**case.observation, noise=case.noise).actions) < 1e-4
+    assert server.process.returncode == 0
+    assert "loading weights: 100%" in server.log and "warming up" in server.log
+
+
+def test_check_prints_the_recipe_with_its_origins():
+    result = run(*COMMAND, *PI0, "--check", "--num-steps", "4")
+    assert result.returncode == 0
+    rows = {
+        line.split()[0]: " ".join(line.split()[1:]) for line in result.stdout.splitlines() if line
+    }
+    assert rows["action_horizon"] == "50 (read from config.json)"
+    assert rows["num_steps"] == "4 (set by --num-steps)"
+    assert rows["truncate_prompt"] == "false (assumed)"
+
+
+def assert_one_message(result, cause):
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    (message,) = (
+        line for line in result.stderr.splitlines() if line.startswith("pi0-serve: error:")
+    )
+    assert cause in message
+
+
+def test_a_bad_checkpoint_gets_one_message(editable):
+    copy = editable()
+    with copy.tensors() as tensors:
+        del tensors["model.action_out_proj.bias"]
+    result = run(*COMMAND, "--checkpoint", copy.folder, "--port", "0", "--metrics-port", "0")
+    assert_one_message(result, "missing tensor action_out_proj.bias")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ((), "--checkpoint"),
+        ((*PI0, "--port", "http"), "--port"),
+        ((*PI0, "--dtype", "float16"), "--dtype"),
+        ((*PI0, "--token", "secret", "--Key=secret", "--fp16"), "--token ... --Key=... --fp16 ("),
+    ],
+)
+def test_a_bad_flag_gets_one_message(flags, cause):
+    assert_one_message(run(*COMMAND, *flags), cause)
+
+
+def test_a_second_server_cannot_share_the_port(server):
+    port = server.address.split(":")[1]
+    assert_one_message(run(*COMMAND, *PI0, "--port", port, "--metrics-port", "0"), "in use")
+
+
+def test_the_gpu_check_needs_no_server_dependency():
+    hide = "import sys; sys.modules.update(pydantic=None, pi0_server=None, tensorstore=None)"
+    start = f"{hide}; from benchmarks import gpu; gpu.main()"
+    result = run(sys.executable, "-c", start, "--device", "cpu", "--tiny")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("against LeRobot") == 6
