@@ -42,7 +42,7 @@ class WaitingEngine:
     def cost(self, batch: int, cameras: int = 0, tokens: int = 0) -> float:
         return next(seconds for size, seconds in self._seconds.items() if size >= batch)
 
-    def stage(self, items: Sequence[ModelInput]) -> None:
+    def prefetch(self, items: Sequence[ModelInput]) -> None:
         """It reads no pixels."""
 
     def run(self, items: Sequence[ModelInput]) -> Result:

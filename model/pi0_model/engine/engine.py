@@ -74,8 +74,8 @@ class Engine:
     def cost(self, batch: int, cameras: int, tokens: int) -> float:
         return self._costs.seconds(self.buckets.nearest(batch, cameras, tokens))
 
-    def stage(self, items: Sequence[ModelInput]) -> None:
-        self._workspace.stage_images(items, Bucket.of(items))
+    def prefetch(self, items: Sequence[ModelInput]) -> None:
+        self._workspace.prefetch_images(items, Bucket.of(items))
 
     @torch.no_grad()
     def run(self, items: Sequence[ModelInput]) -> Result:

@@ -29,7 +29,7 @@ class Runner(Protocol):
     def cost(self, batch: int, cameras: int, tokens: int) -> float:
         """The seconds that `run` takes, as lately measured, with any padding."""
 
-    def stage(self, items: Sequence[ModelInput]) -> None:
+    def prefetch(self, items: Sequence[ModelInput]) -> None:
         """A hint, from any thread, that these will probably run next."""
 
     def run(self, items: Sequence[ModelInput]) -> Result: ...

@@ -67,7 +67,7 @@ class Workspace(ABC):
         )
         self._cache = sampler.new_cache(batch, self._slots(largest.cameras))
 
-    def stage_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
+    def prefetch_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
         """Paint ahead of `load_images`, from any thread. It makes no call to the device."""
         with self._painting:
             self._canvases[0].paint(items, bucket.cameras)

@@ -83,7 +83,7 @@ class Dispatcher:
     def _stage_next(self) -> None:
         """Only a guess, so a more urgent request or a newer observation can still get ahead."""
         if batch := self._scheduler.peek(time.monotonic() + _STAGING_LEAD, self._patient_limit()):
-            self._engine.stage([job.payload[0] for job in batch])
+            self._engine.prefetch([job.payload[0] for job in batch])
 
     def _patient_limit(self) -> float:
         return self.admission.shortest_deadline / 3

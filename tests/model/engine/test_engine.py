@@ -65,7 +65,7 @@ def test_staging_is_only_a_hint(running):
     a, b, c = probe(3, 9, 1), probe(2, 9, 2), probe(1, 9, 3)
     for staged, batch in (([a, b], [a, b]), ([a, b], [b, a]), ([b, c], [b, a, c]), ([], [a])):
         if staged:
-            engine.stage(staged)
+            engine.prefetch(staged)
         for item, actions in zip(batch, engine.run(batch).actions, strict=True):
             assert reference.relative_error(actions, plain.sample(item)) < 1e-5
 
