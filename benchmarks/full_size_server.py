@@ -17,7 +17,7 @@ import torch
 
 from pi0_client import PolicyClient
 from pi0_client.commands.load import run_load
-from pi0_model.network.ops import linear
+from pi0_model.backends.onednn import linear, packed
 from testkit import full_size
 from testkit.reference import relative_error
 from testkit.server_process import ServerProcess
@@ -97,7 +97,7 @@ def run_lerobot(
 def matmul_gigaflops() -> float:
     """This CPU's rate on the prefix's largest product, in bfloat16 with prepacked weights."""
     x, weight = (torch.randn(rows, 16384).bfloat16() for rows in (768, 2048))
-    weight = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+    weight = packed(weight)
     seconds = np.median(timeit.repeat(lambda: linear(x, weight), number=1, repeat=30))
     return 2 * 768 * 2048 * 16384 / seconds / 1e9
 

@@ -13,9 +13,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from pi0_model.engine.buckets import Bucket
 from pi0_model.engine.device import choose_device
-from pi0_model.engine.probes import probe_for
+from pi0_model.engine.made_up import made_up_input, with_guide
 from pi0_model.engine.startup import start_engine
 from pi0_model.recipe import Camera
 from testkit import full_size
@@ -26,13 +25,17 @@ FOUR_CAMERAS = tuple(Camera(name) for name in "abcd")
 def time_shapes(kind, shapes, arguments, **changes):
     checkpoint = full_size.in_memory(kind, arguments.device, arguments.layers)
     recipe = replace(checkpoint.recipe, cameras=FOUR_CAMERAS, **changes)
-    model, _ = checkpoint.load_model(choose_device(arguments.device), torch.bfloat16)
-    engine = start_engine(model, recipe, max_batch=max(batch for batch, _, _ in shapes))
+    device = choose_device(arguments.device)
+    engine = start_engine(
+        lambda: checkpoint.load_model(device, torch.bfloat16)[0],
+        recipe,
+        max_batch=max(batch for batch, _, _ in shapes),
+    )
+    steps = recipe.max_decoding_steps - 1 if kind == "pi0_fast" else recipe.num_steps
     for batch, cameras, tokens in shapes:
-        probe = probe_for(recipe, model.sizes, Bucket(batch, cameras, tokens + 3))
-        runs = [engine.run([probe] * batch).times for _ in range(1 + arguments.repeats)]
+        item = with_guide(made_up_input(recipe, checkpoint.sizes, cameras, tokens))
+        runs = [engine.run([item] * batch).times for _ in range(1 + arguments.repeats)]
         vision, prefix, last = np.median(runs[1:], axis=0)
-        steps = len(probe.forced_tokens) - 1 if probe.forced_tokens else recipe.num_steps
         print(
             f"{kind:<8} {recipe.rtc_mode:<7} batch {batch:>2}, {cameras} cameras, "
             f"{tokens:>3} tokens: "
@@ -40,7 +43,7 @@ def time_shapes(kind, shapes, arguments, **changes):
             f"{(vision + prefix + last) / batch:7.1f} ms each",
             flush=True,
         )
-    del engine, model
+    del engine
     gc.collect()
 
 
@@ -58,7 +61,7 @@ def main():
         time_shapes("pi0", [(1, 3, 20)], arguments, rtc_mode=mode, rtc_training_max_delay=10)
     time_shapes("pi05", [(1, 2, 58), (1, 3, 58), (1, 3, 129), (1, 3, 200), (8, 3, 58)], arguments)
     time_shapes("pi05", [(1, 3, 58)], arguments, rtc_mode="trained", rtc_training_max_delay=10)
-    time_shapes("pi0_fast", [(1, 2, 58), (1, 3, 200), (8, 2, 58)], arguments)
+    time_shapes("pi0_fast", [(1, 2, 58), (1, 3, 200), (8, 2, 58)], arguments, max_decoding_steps=5)
 
 
 if __name__ == "__main__":

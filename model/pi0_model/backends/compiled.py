@@ -1,19 +1,64 @@
-"""torch.compile, applied from outside to one operation or block at a time.
+"""torch.compile, applied from outside to one operation at a time.
 
 Widths are static and row counts dynamic, so a few compilations serve every layer and bucket.
 """
 
+import functools
 import os
+import shutil
+import sys
+import sysconfig
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from pi0_model.network.ops import PLAIN, Ops
+from pi0_model.backends import onednn
+from pi0_model.backends.backend import Backend, Choice, Target
+from pi0_model.network.ops import Ops
+
+# Gemma's attention is left out: each device has a better stand-in for it.
+_COMPILED = (
+    *("project_qkv", "gated_mlp", "close_branch", "close_mlp"),
+    *("vision_qkv", "vision_attend", "vision_mlp", "vision_close_branch"),
+)
 
 
+class Compiled(Backend):
+    compiles = True
+
+    def ops(self, below: Ops, target: Target, choice: Choice) -> Ops:
+        compiled = {
+            name: compile_function(op) for name in _COMPILED if (op := getattr(below, name))
+        }
+        attend = below.attend if target.on_gpu else onednn.attend
+        return replace(below, attend=attend, **compiled)
+
+    def diagnose(self, target: Target) -> str | None:
+        # Triton builds its launchers in C, and Inductor a CPU's code in C++.
+        language, variable, usual = (
+            ("C", "CC", ["gcc", "clang"]) if target.on_gpu else ("C++", "CXX", ["g++"])
+        )
+        compilers = [os.environ[variable]] if variable in os.environ else usual
+        missing = []
+        if not any(map(shutil.which, compilers)):
+            missing.append(f"{language} compiler")
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            missing.append("Python.h")
+        if not missing:
+            return None
+        python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+        return (
+            f"there is no {' and no '.join(missing)}: run `apt install g++ {python}-dev` "
+            f"or `dnf install gcc-c++ {python}-devel`"
+        )
+
+
+@functools.cache
 def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     _configure()
 
@@ -31,16 +76,6 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
             a.detach() if type(a) is torch.Tensor and not torch.is_grad_enabled() else a
             for a in arguments
         )
-    )
-
-
-def compile_ops(attend: Callable[..., torch.Tensor]) -> Ops:
-    """Attention is left out: each device has a better stand-in for it."""
-    return Ops(
-        attend=attend,
-        project_qkv=compile_function(PLAIN.project_qkv),
-        gated_mlp=compile_function(PLAIN.gated_mlp),
-        close_branch=compile_function(PLAIN.close_branch),
     )
 
 

@@ -1,18 +1,43 @@
 """The CPU's fast path: weights in oneDNN's blocked layout, and operations that suit it."""
 
-import ctypes
-from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from pi0_model.backends.backend import Backend, Choice, Target
 from pi0_model.network import ops
-from pi0_model.network.model import Model
 
 _WIDE_HEAD = 128
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)  # glibc only
+
+
+class OneDnn(Backend):
+    converts_weights = True
+
+    def suits(self, target: Target) -> bool:
+        if target.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+            return False
+        return target.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+    def weight(self, layer: str, plain: Tensor) -> object:
+        if layer.endswith(".gate_up"):
+            return _GateAndUp(*map(packed, plain.chunk(2)))
+        return packed(plain)
+
+    def ops(self, below: ops.Ops, target: Target, choice: Choice) -> ops.Ops:
+        return replace(
+            below,
+            project_qkv=partial(ops.project_qkv, linear=linear),
+            attend=attend,
+            gated_mlp=_gated_mlp,
+            close_branch=partial(ops.close_branch, linear=linear),
+            vision_qkv=linear,
+            vision_mlp=_gelu_linear,
+            vision_close_branch=partial(ops.vision_close_branch, linear=linear),
+        )
 
 
 class _GateAndUp(NamedTuple):
@@ -22,45 +47,23 @@ class _GateAndUp(NamedTuple):
     up: Tensor
 
 
-def is_available(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+def packed(weight: Tensor) -> Tensor:
+    blocked: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+    return blocked
 
 
-def pack(*towers: nn.Module) -> None:
-    """In place, since there is no room for two copies."""
-    for name, layer in _layers(*towers):
-        parts = _take_weight(layer).chunk(2 if name.endswith("gate_up") else 1)
-        packed = [torch.ops.mkldnn._reorder_linear_weight(part, 256) for part in parts]
-        vars(layer)["weight"] = _GateAndUp(*packed) if len(packed) == 2 else packed[0]
-        del parts
-        _trim_heap(0)  # the freed weights would otherwise stay resident: over 1 GiB at full size
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
 
 
-def unpack(model: Model) -> None:
-    for _, layer in _layers(*model.children()):
-        if isinstance(layer.weight, _GateAndUp) or getattr(layer.weight, "is_mkldnn", False):
-            layer.weight = nn.Parameter(_take_weight(layer), requires_grad=False)
-
-
-def _layers(*towers: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
-    for tower in towers:
-        for name, layer in tower.named_modules():
-            if name.startswith("blocks.") and isinstance(layer, nn.Linear):
-                yield name, layer
-
-
-def _take_weight(layer: nn.Linear) -> Tensor:
-    weight: Tensor | _GateAndUp = layer.weight
-    del layer.weight
-    if isinstance(weight, _GateAndUp):
-        return torch.cat([weight.gate.to_dense(), weight.up.to_dense()])
-    return weight.to_dense()
+def _gelu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "tanh")
+    return product
 
 
 def _gated_mlp(normed: Tensor, weight: _GateAndUp) -> Tensor:
-    gate = ops.gelu_linear(normed, weight.gate)
+    gate = _gelu_linear(normed, weight.gate)
     hidden: Tensor = torch.ops.mkldnn._linear_pointwise.binary(normed, gate, weight.up, None, "mul")
     return hidden
 
@@ -75,6 +78,3 @@ def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) ->
         rows, cache[0, :, None], cache[1, :, None], seen[:, None]
     )
     return attended.reshape_as(queries)
-
-
-OPS = ops.Ops(attend=attend, gated_mlp=_gated_mlp)

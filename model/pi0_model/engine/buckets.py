@@ -46,6 +46,12 @@ class Buckets:
         shapes = itertools.product(self.batches, self.cameras, self.texts)
         return [Bucket(*shape) for shape in shapes][::-1]
 
+    def usual(self, recipe: Recipe) -> list[Bucket]:
+        """For each batch size, the shape that tuning times."""
+        cameras = sum(camera.use != "empty" for camera in recipe.model_cameras)
+        cameras = max(cameras + len(recipe.black_slots), self.cameras[0])
+        return [Bucket(batch, cameras, self.texts[len(self.texts) // 2]) for batch in self.batches]
+
     def nearest(self, batch: int, cameras: int, tokens: int) -> Bucket:
         return Bucket(
             self.batches[bisect_left(self.batches, batch)],

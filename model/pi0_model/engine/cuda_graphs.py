@@ -1,37 +1,30 @@
-"""Capturing and timing on a GPU: the only lines of the engine that a CPU cannot run."""
+"""Capturing CUDA graphs, which a CPU cannot run."""
 
 import gc
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-Stage = Callable[[], None]
+Work = Callable[[], None]
 
 
-def capture(stage: Stage, pool: Any = None) -> Stage:
-    """Record `stage`, and return what replays it. Graphs of one pool must never overlap."""
-    stage()  # compiles, tunes and loads whatever a capture could not
+class CaptureError(RuntimeError):
+    """torch does not restore the stream after this, so the process cannot use the GPU again."""
+
+
+def capture(work: Work, pool: Any = None) -> Work:
+    """Record `work`, and return what replays it. Graphs of one pool must never overlap."""
+    work()  # compiles, tunes and loads whatever a capture could not
     graph = torch.cuda.CUDAGraph()
     gc.disable()  # freeing another graph would end the capture
     try:
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            stage()
+            work()
+    except Exception as error:
+        # Ending a broken capture raises too, which would hide the cause.
+        cause = error.__context__ or error
+        raise CaptureError(f"{type(cause).__name__}: {cause}") from error
     finally:
         gc.enable()
     return graph.replay
-
-
-class EventClock:
-    """Marks between GPU stages, read once they have all run."""
-
-    def __init__(self, marks: int) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(marks)]
-
-    def mark(self, index: int) -> None:
-        self._events[index].record()
-
-    def intervals_ms(self) -> list[float]:
-        self._events[-1].synchronize()
-        return [start.elapsed_time(end) for start, end in itertools.pairwise(self._events)]

@@ -73,7 +73,7 @@ class Block(nn.Module):
         else:
             x, normed = ops.close_branch(ops.attend(*attending), *closing)
         hidden = ops.gated_mlp(normed, self.gate_up.weight)
-        return ops.close_branch(
+        return (ops.close_mlp or ops.close_branch)(
             hidden, self.down.weight, x, mlp.gate, following.scale, following.shift
         )
 

@@ -1,7 +1,8 @@
-"""The four operations of a Gemma block. Each is the specification of its faster stand-ins.
+"""The operations of a Gemma block and of a SigLIP block. Each specifies its faster stand-ins.
 
 Tokens are flattened to rows (batch * tokens). The residual stream, norm statistics, softmax and
-RoPE are float32; matrix products take the weights' dtype.
+RoPE are float32; matrix products take the weights' dtype. An operation that takes `linear`
+can be reused with another kind of product.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pi0_model.network import fp8
-
 NORM_EPS = 1e-6
 MASKED = -1e30  # finite, so that a row that sees nothing gives no NaN
+
+Linear = Callable[..., Tensor]  # as F.linear
 
 
 class Modulation(NamedTuple):
@@ -29,28 +30,14 @@ class Modulation(NamedTuple):
     gate: Tensor | None = None
 
 
-def linear(x: Tensor, weight: Tensor | fp8.Scaled, bias: Tensor | None = None) -> Tensor:
-    if isinstance(weight, fp8.Scaled):  # only in Gemma, which has no biases
-        return fp8.linear(x, weight)
-    if weight.is_mkldnn:  # prepacked by the engine for a CPU
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return product
-    return F.linear(x, weight, bias)
-
-
-def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.is_mkldnn:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "tanh")
-        return product
-    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
-
-
 def rms_norm(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     normed = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
     return normed * scale if shift is None else torch.addcmul(shift, normed, scale)
 
 
-def project_qkv(normed: Tensor, weight: Tensor, rope: Tensor, cache: Tensor) -> Tensor:
+def project_qkv(
+    normed: Tensor, weight: Tensor, rope: Tensor, cache: Tensor, linear: Linear = F.linear
+) -> Tensor:
     """Return rotated queries [rows, heads * head_dim]; store keys and values in the first slots.
 
     rope: [rows, 2, head_dim / 2], cosines then sines. cache: [2, batch, slots, head_dim].
@@ -87,12 +74,10 @@ def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) ->
     return attended.view_as(queries)
 
 
-def gated_mlp(normed: Tensor, weight: Tensor | fp8.Scaled) -> Tensor | fp8.Scaled:
+def gated_mlp(normed: Tensor, weight: Tensor, linear: Linear = F.linear) -> Tensor:
     """The MLP's first half. weight: the gate's rows, then the up projection's."""
     gate, up = linear(normed, weight).chunk(2, dim=-1)
-    hidden = F.gelu(gate, approximate="tanh") * up
-    # Quantised here for the second half, so that it compiles into one pass with the activation.
-    return fp8.quantized(hidden) if isinstance(weight, fp8.Scaled) else hidden
+    return F.gelu(gate, approximate="tanh") * up
 
 
 def close_branch(
@@ -102,6 +87,7 @@ def close_branch(
     gate: Tensor | None,
     scale: Tensor,
     shift: Tensor | None,
+    linear: Linear = F.linear,
 ) -> tuple[Tensor, Tensor]:
     """Project a branch onto the residual stream. Return the stream, and its norm for the next."""
     update = linear(branch, weight)
@@ -109,16 +95,56 @@ def close_branch(
     return residual, rms_norm(residual, scale, shift).to(branch.dtype)
 
 
+def vision_qkv(normed: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(normed, weight, bias)
+
+
+def vision_attend(qkv: Tensor, tokens: int, heads: int) -> Tensor:
+    """Within each image: [images * tokens, 3 * width] to [images * tokens, width]."""
+    width = qkv.shape[1] // 3
+    by_head = qkv.view(-1, tokens, 3, heads, width // heads).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(*by_head).transpose(1, 2).reshape(-1, width)
+
+
+def vision_mlp(normed: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The MLP's first half."""
+    return F.gelu(F.linear(normed, weight, bias), approximate="tanh")
+
+
+def vision_close_branch(
+    branch: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    linear: Linear = F.linear,
+) -> tuple[Tensor, Tensor]:
+    """As `close_branch`, with a bias and a layer norm."""
+    residual = residual + linear(branch, weight, bias)
+    normed = F.layer_norm(residual, residual.shape[-1:], scale, shift, NORM_EPS)
+    return residual, normed.to(branch.dtype)
+
+
+_Closing = Callable[..., tuple[Tensor, Tensor]]
+
+
 @dataclass(frozen=True)
 class Ops:
-    """What the model calls. The engine swaps in compiled forms and kernels from outside."""
+    """What the model calls. Stand-ins are passed in from outside, with weights that suit them."""
 
     project_qkv: Callable[..., Tensor] = project_qkv
     attend: Callable[..., Tensor] = attend
-    gated_mlp: Callable[..., Tensor | fp8.Scaled] = gated_mlp
-    close_branch: Callable[..., tuple[Tensor, Tensor]] = close_branch
-    project: Callable[..., Tensor] = linear  # the float32 layers around each denoising step
-    close_attention: Callable[..., tuple[Tensor, Tensor]] | None = None  # attend and close_branch
+    gated_mlp: Callable[..., object] = gated_mlp  # only what closes the MLP reads its result
+    close_branch: _Closing = close_branch
+    close_attention: _Closing | None = None  # `attend` and `close_branch` in one
+    close_mlp: _Closing | None = None  # in place of `close_branch`, for the MLP alone
+    project: Linear = F.linear  # the float32 layers around each denoising step
+
+    vision_qkv: Linear = vision_qkv
+    vision_attend: Callable[..., Tensor] = vision_attend
+    vision_mlp: Callable[..., object] = vision_mlp
+    vision_close_branch: _Closing = vision_close_branch
 
 
 PLAIN = Ops()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pi0_model.network.ops import NORM_EPS, gelu_linear, linear
+from pi0_model.network.ops import NORM_EPS, PLAIN, Ops
 from pi0_model.network.sizes import VisionSizes
 
 
@@ -20,17 +20,18 @@ class VisionBlock(nn.Module):
         self.down = nn.Linear(sizes.mlp_width, sizes.width)
 
     def forward(
-        self, x: Tensor, normed: Tensor, mlp_norm: nn.Module, following_norm: nn.Module
+        self, x: Tensor, normed: Tensor, mlp_norm: nn.LayerNorm, following: nn.LayerNorm, ops: Ops
     ) -> tuple[Tensor, Tensor]:
         """x: the float32 residual stream, [images * tokens, width]."""
-        sizes = self.sizes
-        qkv = linear(normed, self.qkv.weight, self.qkv.bias)
-        qkv = qkv.view(-1, sizes.tokens, 3, sizes.heads, sizes.width // sizes.heads)
-        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
-        x = x + linear(attended.transpose(1, 2).reshape_as(x), self.out.weight, self.out.bias)
-        hidden = gelu_linear(mlp_norm(x).to(normed.dtype), self.up.weight, self.up.bias)
-        x = x + linear(hidden, self.down.weight, self.down.bias)
-        return x, following_norm(x).to(normed.dtype)
+        qkv = ops.vision_qkv(normed, self.qkv.weight, self.qkv.bias)
+        attended = ops.vision_attend(qkv, self.sizes.tokens, self.sizes.heads)
+        x, normed = ops.vision_close_branch(
+            attended, self.out.weight, self.out.bias, x, mlp_norm.weight, mlp_norm.bias
+        )
+        hidden = ops.vision_mlp(normed, self.up.weight, self.up.bias)
+        return ops.vision_close_branch(
+            hidden, self.down.weight, self.down.bias, x, following.weight, following.bias
+        )
 
 
 RunVisionBlock = Callable[..., tuple[Tensor, Tensor]]
@@ -49,7 +50,9 @@ class Siglip(nn.Module):
         )
         self.projector = nn.Linear(sizes.width, output_width)
 
-    def forward(self, pixels: Tensor, run_block: RunVisionBlock = VisionBlock.forward) -> Tensor:
+    def forward(
+        self, pixels: Tensor, ops: Ops = PLAIN, run_block: RunVisionBlock = VisionBlock.forward
+    ) -> Tensor:
         """[images, side, side, 3] in -1..1 to [images * tokens, output_width]."""
         patch = self.sizes.patch
         # A matrix product, because cuDNN would run a float32 convolution in TF32.
@@ -58,5 +61,6 @@ class Siglip(nn.Module):
         x = x.flatten(0, 1)
         normed = self.norms[0](x).to(self.projector.weight.dtype)
         for i, block in enumerate(self.blocks):
-            x, normed = run_block(block, x, normed, self.norms[2 * i + 1], self.norms[2 * i + 2])
-        return linear(normed, self.projector.weight, self.projector.bias)
+            norms = self.norms[2 * i + 1], self.norms[2 * i + 2]
+            x, normed = run_block(block, x, normed, *norms, ops)
+        return F.linear(normed, self.projector.weight, self.projector.bias)

@@ -3,6 +3,7 @@
 All of a generation's progress is in device tensors, so that one captured step serves every token.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +15,18 @@ from pi0_model.network.gemma import Span, rope_table
 from pi0_model.network.model import Pi0Fast
 from pi0_model.network.ops import PLAIN, Ops, rms_norm
 from pi0_model.recipe import Recipe
-from pi0_model.sampling.passes import PrefixPasses
+from pi0_model.sampling.passes import PrefixPasses, Trace
 from pi0_model.transforms import ModelInput
 from pi0_model.transforms.action_tokens import NOT_FINITE, UNUSED
-from pi0_model.transforms.normalization import Floats
 
-MOST_FORCED = 7
+_MOST_FORCED = 5
 
 
 class Generation(NamedTuple):
     """Each is [batch, ...]."""
 
     stop: Tensor  # the token that ends it
-    forced: Tensor  # [batch, MOST_FORCED + 1]: tokens to take in place of the first choices, or 0
+    forced: Tensor  # [batch, _MOST_FORCED + 1]: tokens to take in place of choices, or UNUSED
     ids: Tensor  # [batch, most tokens + 1]; steps past the limit write to the last
     chosen: Tensor  # how many
     newest: Tensor
@@ -41,19 +41,20 @@ class Decoder(PrefixPasses):
     model: Pi0Fast
 
     def __init__(self, model: Pi0Fast, recipe: Recipe) -> None:
-        super().__init__(model, recipe, suffix_slots=1, room=recipe.max_decoding_steps)
+        super().__init__(model, recipe, suffix_slots=1, generated_slots=recipe.max_decoding_steps)
         # openpi skips one position after the prompt, and its outputs depend on that.
         self._gap = int(recipe.prompt_style == "openpi")
 
-    def new_generation(self, stop: Tensor, forced: Tensor) -> Generation:
+    def new_generation(self, stop: Tensor) -> Generation:
         batch, width = len(stop), self.model.sizes.language.width
         ids, hidden = (
-            stop.new_zeros(batch, self.room + 1),
+            stop.new_zeros(batch, self.generated_slots + 1),
             torch.zeros(batch, width, device=self.device),
         )
         count, newest, done = (
             stop.new_zeros(batch, dtype=t) for t in (torch.int64, torch.int64, torch.bool)
         )
+        forced = stop.new_full((batch, _MOST_FORCED + 1), UNUSED)
         return Generation(stop, forced, ids, count, newest, done, hidden)
 
     def begin(self, stream: Tensor, lengths: Tensor, generation: Generation) -> None:
@@ -81,32 +82,32 @@ class Decoder(PrefixPasses):
         stop, forced, ids, count, newest, done, chooser = generation
         hidden = rms_norm(stream, self.language_norms[-1].scale, None)
         best, token = self.model.logits(hidden).max(-1)
-        given = forced.gather(1, count.clamp(max=MOST_FORCED)[:, None])[:, 0]
-        newest.copy_(torch.where(given > 0, given, token))
+        given = forced.gather(1, count.clamp(max=_MOST_FORCED)[:, None])[:, 0]
+        newest.copy_(torch.where(given != UNUSED, given, token))
         recorded = torch.where(done, UNUSED, torch.where(best.isfinite(), newest, NOT_FINITE))
-        ids.scatter_(1, count.clamp(max=self.room)[:, None], recorded[:, None])
+        ids.scatter_(1, count.clamp(max=self.generated_slots)[:, None], recorded[:, None])
         chooser.copy_(torch.where(done[:, None], chooser, hidden))
         count += 1
-        done |= (newest == stop) | (recorded == NOT_FINITE) | (count >= self.room)
+        done |= (newest == stop) | (recorded == NOT_FINITE) | (count >= self.generated_slots)
 
     def sample(self, item: ModelInput) -> NDArray[np.int64]:
         """The plain path: token ids, padded with UNUSED."""
-        return self._generate(item).ids[0].cpu().numpy()
-
-    def witness(self, item: ModelInput) -> Floats:
-        """What two paths must agree on. Not the ids, since rounding can break a near tie."""
-        return self._generate(item).hidden[0].cpu().numpy()
+        return self.trace(item, forced=()).output.numpy()
 
     @torch.no_grad()
-    def _generate(self, item: ModelInput) -> Generation:
+    def trace(self, item: ModelInput, forced: Sequence[int] | None = None) -> Trace:
+        """Of the plain path, which the engine must agree with. By default on `forced_tokens`."""
         stream, lengths, cache = self.plain_prefix(item)
-        given = [item.stop_token], [padded_forced(item)]
-        generation = self.new_generation(*(torch.tensor(v, device=self.device) for v in given))
+        generation = self.new_generation(torch.tensor([item.stop_token], device=self.device))
+        forced = forced_tokens(item) if forced is None else forced
+        generation.forced[0, : len(forced)] = generation.forced.new_tensor(forced)
         self.begin(stream, lengths, generation)
         while not generation.done:
             self.step(lengths, cache, generation)
-        return generation
+        prefix = self.cached_prefix(cache, 0, int(lengths))
+        return Trace(prefix, generation.hidden[0], generation.ids[0].cpu())
 
 
-def padded_forced(item: ModelInput) -> list[int]:
-    return [*item.forced_tokens, *[0] * (MOST_FORCED + 1 - len(item.forced_tokens))]
+def forced_tokens(item: ModelInput) -> list[int]:
+    """What two ways to compute both generate when compared, since rounding can break a near tie."""
+    return [*item.tokens[: _MOST_FORCED - 1].tolist(), item.stop_token]

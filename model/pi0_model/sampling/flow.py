@@ -10,7 +10,7 @@ from torch import Tensor
 from pi0_model.network.model import Pi0
 from pi0_model.network.ops import PLAIN, Ops
 from pi0_model.recipe import Recipe
-from pi0_model.sampling.passes import Passes
+from pi0_model.sampling.passes import Passes, Trace
 from pi0_model.transforms import ModelInput
 from pi0_model.transforms.normalization import Floats
 from pi0_model.transforms.rtc import guidance_gain
@@ -25,6 +25,21 @@ class Flow(NamedTuple):
     weights: Tensor  # [batch, horizon]; zero where there is no target
 
 
+class Trajectory(NamedTuple):
+    """The Euler steps' points, from the noise to the actions.
+
+    A trained policy can turn one rounding error into other actions. So when two ways to compute are
+    compared, one is `forced` to begin each step at the point that the other reached.
+    """
+
+    points: Tensor  # [batch, steps + 1, horizon, action width]
+    forced_points: Tensor  # likewise
+    forced: Tensor  # [batch, 1, 1], bool
+
+    def first(self, rows: int) -> "Trajectory":
+        return Trajectory(*(tensor[:rows] for tensor in self))
+
+
 class Sampler(Passes):
     """It tabulates what the weights and the flow times fix, so make a new one after training."""
 
@@ -36,19 +51,36 @@ class Sampler(Passes):
         self._steps = [(time, self.condition_at(torch.tensor(time))) for time in times]
         self._clean = self.condition_at(torch.tensor(0.0))
 
+    def new_trajectory(self, batch: int) -> Trajectory:
+        shape = (len(self._steps) + 1, batch, self.horizon, self.model.sizes.action_width)
+        # Stored step by step, so that each step's batch is contiguous.
+        points, forced_points = torch.zeros(2, *shape, device=self.device).transpose(1, 2)
+        return Trajectory(points, forced_points, points.new_zeros(batch, 1, 1, dtype=torch.bool))
+
     def denoise(
-        self, flow: Flow, lengths: Tensor, cache: Tensor, ops: Ops = PLAIN, steps: int | None = None
+        self,
+        flow: Flow,
+        lengths: Tensor,
+        cache: Tensor,
+        ops: Ops = PLAIN,
+        trajectory: Trajectory | None = None,
+        steps: int | None = None,
     ) -> Tensor:
         """Euler steps from noise to normalised actions. `steps` stops early, for timing."""
-        x, target, weights, mode = flow.noise, flow.target, flow.weights[..., None], self._rtc_mode
+        target, weights, mode = flow.target, flow.weights[..., None], self._rtc_mode
+        points, forced_points, forced = trajectory or self.new_trajectory(len(lengths))
         with_state, without_state = self.suffix_spans(lengths)
         clamped = weights > 0
+        x = points[:, 0].copy_(flow.noise)
+        if mode == "trained":
+            torch.where(clamped, target, x, out=x)
         for i, (time, condition) in enumerate(self._steps[:steps]):
+            if i > 0:
+                x = torch.where(forced, forced_points[:, i], x)
             # The state token never sees the actions, so its keys and values hold for later steps.
             first = i == 0 or mode == "exact"  # which works on copies of the cache
             state, span = (flow.state, with_state) if first else (None, without_state)
             if mode == "trained":
-                x = torch.where(clamped, target, x)
                 condition = condition.with_rows(clamped, self._clean)
             velocity_at = partial(self.velocity, state, condition, span, ops=ops)
             gain = guidance_gain(time, self._most_guidance)
@@ -66,19 +98,24 @@ class Sampler(Passes):
             if mode == "guided":  # the same, taking the Jacobian for the identity
                 error = target - torch.add(x, velocity, alpha=-time)
                 velocity = torch.addcmul(velocity, weights, error, value=-gain)
-            x = torch.add(x, velocity, alpha=-1 / len(self._steps))
-        return torch.where(clamped, target, x) if mode == "trained" else x
+            x = torch.add(x, velocity, alpha=-1 / len(self._steps), out=points[:, i + 1])
+            if mode == "trained":
+                torch.where(clamped, target, x, out=x)
+        return x
+
+    def sample(self, item: ModelInput) -> Floats:
+        """The plain path: eager, unpadded, one observation."""
+        return self.trace(item).output.numpy()
 
     @torch.no_grad()
-    def sample(self, item: ModelInput) -> Floats:
-        """The plain path, which the engine must agree with: eager, unpadded, one observation."""
+    def trace(self, item: ModelInput) -> Trace:
+        """Of the plain path, which the engine must agree with."""
         _, lengths, cache = self.plain_prefix(item)
         guide = item.guide or (np.zeros_like(item.noise), np.zeros_like(item.noise[:, 0]))
         flow = Flow(
             *(torch.tensor(a[None], device=self.device) for a in (item.noise, item.state, *guide))
         )
-        return self.denoise(flow, lengths, cache)[0].cpu().numpy()
-
-    def witness(self, item: ModelInput) -> Floats:
-        """What two paths must agree on."""
-        return self.sample(item)
+        trajectory = self.new_trajectory(1)
+        actions = self.denoise(flow, lengths, cache, PLAIN, trajectory)[0]
+        prefix = self.cached_prefix(cache, 0, int(lengths))
+        return Trace(prefix, trajectory.points[0], actions.cpu())

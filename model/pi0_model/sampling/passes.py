@@ -10,6 +10,7 @@ view of the cache, and a mask is just a range of slots. No pass reads a value on
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,10 +24,23 @@ from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput
 
 
+class Trace(NamedTuple):
+    """What one observation leaves behind. Two ways to compute are compared by it."""
+
+    cache: Tensor  # [depth, 2, prefix tokens, head_dim]
+    # π0 and π0.5: the noise, then the result of each Euler step, [steps + 1, horizon, width].
+    # π0-FAST: the hidden state that chose the last token, [width].
+    states: Tensor
+    output: Tensor  # normalised actions, or token ids
+
+
 class PrefixPasses:
-    def __init__(self, model: PaliGemma, recipe: Recipe, suffix_slots: int, room: int = 0) -> None:
-        """`room` is the slots that the cache needs after the prefix."""
-        self.model, self.recipe, self.suffix_slots, self.room = model, recipe, suffix_slots, room
+    def __init__(
+        self, model: PaliGemma, recipe: Recipe, suffix_slots: int, generated_slots: int = 0
+    ) -> None:
+        """The cache has `suffix_slots` before the prefix, and `generated_slots` after it."""
+        self.model, self.recipe = model, recipe
+        self.suffix_slots, self.generated_slots = suffix_slots, generated_slots
         self.device, self.dtype = model.embedding.device, model.embedding.dtype
         frequency_dtype = torch.bfloat16 if recipe.rope_frequencies == "bfloat16" else torch.float32
         frequencies = rope_frequencies(model.sizes.language.head_dim, frequency_dtype)
@@ -38,10 +52,10 @@ class PrefixPasses:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def encode_images(
-        self, pixels: Tensor, run_block: RunVisionBlock = VisionBlock.forward
+        self, pixels: Tensor, ops: Ops = PLAIN, run_block: RunVisionBlock = VisionBlock.forward
     ) -> Tensor:
         """[images, side, side, 3] in 0..255 to [images * tokens, width]."""
-        features: Tensor = self.model.vision(pixels / 127.5 - 1, run_block)
+        features: Tensor = self.model.vision(pixels / 127.5 - 1, ops, run_block)
         return features
 
     def join_prefix(self, features: Tensor, text: Tensor, counts: Tensor) -> Tensor:
@@ -52,11 +66,11 @@ class PrefixPasses:
         images = features.unflatten(0, (len(text), -1))
         tokens = torch.cat([images, self.model.embed_text(text)], dim=1)
         # Close the gap that absent cameras leave, so that each robot's tokens are one run.
-        image_tokens, lengths = counts[..., None]
+        # The padding after it is then made of text, never of another request's image.
+        image_tokens = counts[0, :, None]
         position = torch.arange(tokens.shape[1], device=tokens.device)
         source = position + (position >= image_tokens) * (images.shape[1] - image_tokens)
-        tokens = tokens.gather(1, source.clamp(max=len(position) - 1)[..., None].expand_as(tokens))
-        return tokens.masked_fill_((position >= lengths)[..., None], 0)
+        return tokens.gather(1, source.clamp(max=len(position) - 1)[..., None].expand_as(tokens))
 
     def prefix_span(self, tokens: Tensor, lengths: Tensor) -> Span:
         positions = torch.arange(tokens.shape[1], device=self.device).expand(len(tokens), -1)
@@ -79,6 +93,9 @@ class PrefixPasses:
         )
         return stream.view_as(tokens)
 
+    def cached_prefix(self, cache: Tensor, row: int, length: int) -> Tensor:
+        return cache[:, :, row, self.suffix_slots : self.suffix_slots + length]
+
     def plain_prefix(self, item: ModelInput) -> tuple[Tensor, Tensor, Tensor]:
         """Eager and unpadded, for one observation: its residual stream, length and cache."""
         pixels = np.empty((len(item.images), *item.images[0].canvas_shape), np.float32)
@@ -87,7 +104,7 @@ class PrefixPasses:
         images, text = (torch.tensor(array, device=self.device) for array in (pixels, item.tokens))
         tokens = torch.cat([self.encode_images(images).float(), self.model.embed_text(text)])
         lengths = torch.tensor([len(tokens)], device=self.device)
-        cache = self.new_cache(1, self.suffix_slots + len(tokens) + self.room)
+        cache = self.new_cache(1, self.suffix_slots + len(tokens) + self.generated_slots)
         return self.fill_prefix(tokens[None], lengths, cache), lengths, cache
 
 

@@ -36,7 +36,7 @@ def squared_errors(passes: Passes, batch: Batch, draw: Draw, recompute: bool = F
     model, lengths = passes.model, batch.counts[1]
     run_block = _recomputed_block if recompute else Block.forward
     features = passes.encode_images(
-        batch.pixels, _recomputed_vision_block if recompute else VisionBlock.forward
+        batch.pixels, PLAIN, _recomputed_vision_block if recompute else VisionBlock.forward
     )
     tokens = passes.join_prefix(features, batch.text, batch.counts)
     # One tensor for each layer and pass: autograd needs keys to stay as they were when read.
@@ -45,8 +45,8 @@ def squared_errors(passes: Passes, batch: Batch, draw: Draw, recompute: bool = F
     model.language(
         tokens.flatten(0, 1), model.language.modulations(), prefix, span, PLAIN, run_block
     )
-    room = passes.new_cache(len(tokens), passes.suffix_slots)
-    cache = [torch.cat(parts, dim=2) for parts in zip(room, prefix, strict=True)]
+    suffix = passes.new_cache(len(tokens), passes.suffix_slots)
+    cache = [torch.cat(parts, dim=2) for parts in zip(suffix, prefix, strict=True)]
 
     given = _given_rows(draw, passes.horizon)
     time = torch.where(given, 0, draw.time[:, None, None])

@@ -40,7 +40,6 @@ class ModelInput:
     guide: Guide | None = None
     far_state: tuple[int, ...] = ()  # dimensions far outside the training range
     stop_token: int = 0  # for π0-FAST
-    forced_tokens: tuple[int, ...] = ()  # its first choices, when two paths are compared
 
     def counts(self, tokens_per_image: int) -> tuple[int, int]:
         """The prefix's image tokens, and all of its tokens."""

@@ -1,6 +1,7 @@
 """From settings to a warm policy."""
 
 import logging
+import textwrap
 import time
 from dataclasses import fields
 from functools import partial
@@ -11,6 +12,7 @@ from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
 from pi0_model.checkpoint.stored import Extras
 from pi0_model.engine.device import choose_device, choose_dtype
 from pi0_model.engine.startup import start_engine
+from pi0_model.network.model import Model
 from pi0_server.policies.policy import Policy
 from pi0_server.policies.settings import PolicySettings
 
@@ -27,17 +29,26 @@ def load_policy(settings: PolicySettings) -> Policy:
         checkpoint.sizes,
     )
     log.info("loading %s from %s: %s on %s", recipe.policy, checkpoint.folder, dtype, device)
-    started = time.monotonic()
-    model, fingerprint = checkpoint.load_model(device, dtype)
-    log.info("weights loaded in %.1f s; fingerprint %s", time.monotonic() - started, fingerprint)
     if recipe.raw_units:
         log.warning("raw_units is set: states and actions are not in any robot's units")
+    fingerprints = []
+
+    def load_model() -> Model:
+        started = time.monotonic()
+        model, fingerprint = checkpoint.load_model(device, dtype)
+        # Eight bits change the actions, so such a replica is not the same policy.
+        fingerprints.append(f"{fingerprint}-fp8" if settings.fp8 else fingerprint)
+        seconds = time.monotonic() - started
+        log.info("weights loaded in %.1f s; fingerprint %s", seconds, fingerprints[-1])
+        return model
+
     engine = start_engine(
-        model, recipe, compile=settings.compile, max_batch=settings.max_batch, fp8=settings.fp8
+        load_model, recipe, compile=settings.compile, max_batch=settings.max_batch, fp8=settings.fp8
     )
     # The allocator's own count, which needs no call to the device.
     device_bytes = partial(torch.cuda.memory_reserved, device) if device.type == "cuda" else int
-    return Policy(checkpoint.transforms(), engine, fingerprint, device_bytes)
+    fallback = engine.fallback and textwrap.shorten(engine.fallback, 200)
+    return Policy(checkpoint.transforms(), engine, fingerprints[-1], device_bytes, fallback)
 
 
 def open_with(settings: PolicySettings) -> Checkpoint:

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from pi0_client import PolicyClient
-from pi0_model.backends import compiled
-from pi0_model.engine import startup
+from pi0_model.backends import compiled, fp8
+from pi0_model.backends.backend import Target, Tolerance
+from pi0_model.engine.plan import Plan
 from pi0_model.errors import SetupError
-from pi0_model.network import fp8
-from pi0_model.network.ops import PLAIN
 from testkit import reference
 
 
@@ -35,31 +34,34 @@ def test_the_mlp_compiles_whole_for_any_number_of_rows(monkeypatch):
     graphs, compile = [], torch.compile
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(torch, "compile", lambda *a, **k: compile(*a, **k, backend=backend))
-    ops, weights = (
-        compiled.compile_ops(PLAIN.attend),
-        [fp8.quantized(torch.randn(n, 32)) for n in (64, 32)],
-    )
+    monkeypatch.setattr(compiled, "compile_function", compiled.compile_function.__wrapped__)
+    target = Target(None, torch.device("cpu"), torch.bfloat16)
+    both = [
+        Plan("", {"prefix": names}).ops(target, "prefix", 1)
+        for names in (("fp8", "compiled"), ("fp8",))
+    ]
+    weights = [fp8.quantized(torch.randn(n, 32)) for n in (64, 32)]
     with torch.no_grad():
         for rows in (5, 9, 32):
             x, scale = torch.randn(rows, 32), torch.ones(32)
             results = [
-                o.close_branch(
-                    o.gated_mlp(x.bfloat16(), weights[0]), weights[1], x, None, scale, None
-                )
-                for o in (ops, PLAIN)
+                o.close_mlp(o.gated_mlp(x.bfloat16(), weights[0]), weights[1], x, None, scale, None)
+                for o in both
             ]
             torch.testing.assert_close(*results)
     assert len(graphs) == 2
 
 
 def test_a_server_says_that_it_is_on_and_stays_near_upstream(make_policy, serve, case):
-    errors = {}
+    errors, fingerprints = {}, set()
     for on in (False, True):
         policy = make_policy(recipe=reference.AS_UPSTREAM, dtype="bfloat16", fp8=on)
         with serve(policy) as server, PolicyClient(server.address) as client:
             errors[on] = case.error(client.infer(**case.observation, noise=case.noise).actions)
             assert ("FP8" in client.describe().engine) == on
-    assert errors[False] < errors[True] < startup.FP8_TOLERANCE
+            fingerprints.add(client.describe().fingerprint)
+    assert len(fingerprints) == 2
+    assert errors[False] < errors[True] < reference.FP8_TOLERANCE
 
 
 def test_batch_mates_change_nothing(make_policy, case):
@@ -73,6 +75,6 @@ def test_batch_mates_change_nothing(make_policy, case):
 def test_it_is_refused_where_it_changes_too_much_or_cannot_apply(make_policy, monkeypatch):
     with pytest.raises(SetupError, match="not with --dtype float32"):
         make_policy(fp8=True, dtype="float32")
-    monkeypatch.setattr(startup, "FP8_TOLERANCE", 1e-4)
+    monkeypatch.setattr(fp8.Fp8, "tolerance", lambda *_: Tolerance(1e-4, 1e-4))
     with pytest.raises(SetupError, match="FP8' differs from the plain one"):
         make_policy(fp8=True)

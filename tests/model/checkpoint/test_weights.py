@@ -14,8 +14,9 @@ from pi0_model.checkpoint.layout import infer_sizes, parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import in_our_layout
 from pi0_model.checkpoint.weights import build_model
 from pi0_model.engine.buckets import Buckets
-from pi0_model.engine.last_stages import workspace_for
-from pi0_model.engine.quantize import to_fp8
+from pi0_model.engine.plan import Plan
+from pi0_model.engine.weights import Weights
+from pi0_model.engine.workspace import workspace_for
 from pi0_model.errors import SetupError
 from pi0_model.network.ops import PLAIN
 from testkit import full_size, reference
@@ -60,15 +61,15 @@ def test_every_full_size_tensor_is_accounted_for(kind):
 def test_full_size_work_is_the_minimum_and_never_reads_the_device(editable, fp8):
     """On the meta device, any read of a value on the host raises."""
     model, recipe = full_size_model("pi0")[1], editable().open().recipe
-    if fp8:
-        to_fp8(model)
+    plan, weights = Plan("counted", {"prefix": ("fp8",) * fp8}), Weights(lambda: model)
+    model = weights.for_plan(plan)
     bucket = Buckets.covering(recipe, 1).nearest(batch=1, cameras=3, tokens=20)
     workspace, padding = workspace_for(model, recipe, bucket), (768 + bucket.text) / (768 + 20)
     teraflops = []
     for stage in (
-        lambda: workspace.vision(3),
-        lambda: workspace.prefix(bucket, PLAIN),
-        lambda: workspace.generate(1, 3, PLAIN),
+        lambda: workspace.vision(3, PLAIN),
+        lambda: workspace.prefix(bucket, plan.ops(weights.target, "prefix", 1)),
+        lambda: workspace.denoise(1, 3, PLAIN),
     ):
         with FlopCounterMode(display=False) as counter:
             stage()

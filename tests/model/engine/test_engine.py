@@ -1,4 +1,4 @@
-"""Padding and batch-mates change nothing, and a path that disagrees is never served."""
+"""Padding and batch-mates change nothing."""
 
 import dataclasses
 
@@ -8,15 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pi0_model.backends import compiled, onednn
+from pi0_model.backends import onednn
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine import startup
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.costs import CostTable
-from pi0_model.engine.device import choose_device
-from pi0_model.engine.engine import Plan
-from pi0_model.engine.probes import make_probe
-from pi0_model.errors import SetupError
+from pi0_model.engine.made_up import made_up_input
+from pi0_model.engine.plan import Plan
 from pi0_model.network.ops import PLAIN
 from pi0_model.sampling.flow import Sampler
 from testkit import reference
@@ -34,14 +32,14 @@ def running(request):
     name, compile = request.param
     model, recipe = load(name)
     engine = startup.start_engine(model, recipe, compile=compile, max_batch=4)
-    return engine, Sampler(*load(name)), lambda *shape: make_probe(recipe, model.sizes, *shape)
+    return engine, Sampler(*load(name)), lambda *shape: made_up_input(recipe, model.sizes, *shape)
 
 
 @settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 48)), min_size=1, max_size=4))
 def test_any_batch_gives_each_robot_its_own_result_without_compiling(running, shapes):
-    engine, plain, probe = running
-    items = [probe(*shape, seed) for seed, shape in enumerate(shapes)]
+    engine, plain, made_up = running
+    items = [made_up(*shape, seed) for seed, shape in enumerate(shapes)]
     compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for item, actions in zip(items, engine.run(items).actions, strict=True):
         assert reference.relative_error(actions, plain.sample(item)) < 1e-5
@@ -49,8 +47,8 @@ def test_any_batch_gives_each_robot_its_own_result_without_compiling(running, sh
 
 
 def test_a_nan_reaches_neither_a_batch_mate_nor_a_later_request(running):
-    engine, plain, probe = running
-    healthy, long = probe(1, 5), probe(3, 48)
+    engine, plain, made_up = running
+    healthy, long = made_up(1, 5), made_up(3, 48)
     nan_image = dataclasses.replace(long.images[0], pixels=np.full((224, 224, 3), np.nan))
     poisoned = dataclasses.replace(long, images=(nan_image,) * 3)
     expected = plain.sample(healthy)
@@ -60,12 +58,12 @@ def test_a_nan_reaches_neither_a_batch_mate_nor_a_later_request(running):
     assert reference.relative_error(engine.run([healthy]).actions[0], expected) < 1e-5
 
 
-def test_staging_is_only_a_hint(running):
-    engine, plain, probe = running
-    a, b, c = probe(3, 9, 1), probe(2, 9, 2), probe(1, 9, 3)
-    for staged, batch in (([a, b], [a, b]), ([a, b], [b, a]), ([b, c], [b, a, c]), ([], [a])):
-        if staged:
-            engine.prefetch(staged)
+def test_prefetching_is_only_a_hint(running):
+    engine, plain, made_up = running
+    a, b, c = made_up(3, 9, 1), made_up(2, 9, 2), made_up(1, 9, 3)
+    for likely, batch in (([a, b], [a, b]), ([a, b], [b, a]), ([b, c], [b, a, c]), ([], [a])):
+        if likely:
+            engine.prefetch(likely)
         for item, actions in zip(batch, engine.run(batch).actions, strict=True):
             assert reference.relative_error(actions, plain.sample(item)) < 1e-5
 
@@ -77,8 +75,8 @@ def test_stages_survive_the_extra_run_that_a_capture_makes(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     checkpoint = reference.open_reference(name, num_steps=1, max_prompt_tokens=32)
     model, _ = checkpoint.load_model(torch.device("cpu"), torch.float32)
-    starting = startup.Startup(model, checkpoint.recipe, max_batch=2)
-    assert starting.verified(lambda: Plan("captured", compiled=True, graphs=True)).plan.graphs
+    plan = Plan("captured", {}, graphs=True)
+    assert startup.start_engine(model, checkpoint.recipe, max_batch=2, plan=plan).plan == plan
 
 
 def test_costs_are_recent_medians_and_scale_to_buckets_that_have_not_run():
@@ -91,10 +89,10 @@ def test_costs_are_recent_medians_and_scale_to_buckets_that_have_not_run():
 def test_compiling_after_warm_up_is_an_error():
     model, recipe = load("lerobot_pi0")
     engine = startup.start_engine(model, recipe, compile=True)
-    block = model.expert.blocks[0]
+    block = engine.workspace.sampler.model.expert.blocks[0]
     block.gate_up.weight = torch.nn.Parameter(block.gate_up.weight.double(), requires_grad=False)
     with pytest.raises(RuntimeError, match="recompile"):
-        engine.run([make_probe(recipe, model.sizes, 1, 5)])
+        engine.run([made_up_input(recipe, model.sizes, 1, 5)])
 
 
 def test_the_cpus_fused_attention():
@@ -102,40 +100,12 @@ def test_the_cpus_fused_attention():
     queries, cache = torch.randn(2 * 3, 4 * 16), torch.randn(2, 2, 30, 16)
     for first in (None, torch.tensor([0, 0, 7])):
         arguments = (queries, cache, first, torch.tensor([30, 11]))
-        torch.testing.assert_close(onednn.OPS.attend(*arguments), PLAIN.attend(*arguments))
-
-
-def slightly_wrong(ops):
-    return dataclasses.replace(ops, gated_mlp=lambda *arguments: ops.gated_mlp(*arguments) * 1.05)
-
-
-def test_a_compiled_path_that_disagrees_is_refused(monkeypatch):
-    monkeypatch.setattr(compiled, "compile_ops", lambda _: slightly_wrong(PLAIN))
-    with pytest.raises(SetupError, match=r"differs from the plain one.*--no-compile"):
-        startup.start_engine(*load("lerobot_pi0"), compile=True)
-
-
-def test_a_default_path_that_disagrees_gives_way_to_the_plain_one(monkeypatch, caplog):
-    monkeypatch.setattr(onednn, "OPS", slightly_wrong(onednn.OPS))
-    model, recipe = load("lerobot_pi0")
-    engine, item = startup.start_engine(model, recipe), make_probe(recipe, model.sizes, 2, 9)
-    assert engine.plan.name == "eager"
-    assert "differs from the plain one" in caplog.text
-    expected = Sampler(*load("lerobot_pi0")).sample(item)
-    assert reference.relative_error(engine.run([item]).actions[0], expected) < 1e-5
+        torch.testing.assert_close(onednn.attend(*arguments), PLAIN.attend(*arguments))
 
 
 def test_requests_are_padded_to_a_near_bucket():
     model, recipe = load("lerobot_pi05")
     buckets = Buckets.covering(recipe, max_batch=6)
     assert (buckets.batches, buckets.texts[-1]) == ((1, 2, 4, 6), 200)
-    items = [make_probe(recipe, model.sizes, *shape) for shape in ((1, 65), (2, 9), (1, 64))]
+    items = [made_up_input(recipe, model.sizes, *shape) for shape in ((1, 65), (2, 9), (1, 64))]
     assert buckets.nearest(*Bucket.of(items)) == Bucket(batch=4, cameras=2, text=80)
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"), [("cuda:99", "no device cuda:99"), ("tpu", "auto, cpu")]
-)
-def test_a_device_that_is_not_there(name, cause):
-    with pytest.raises(SetupError, match=cause):
-        choose_device(name)

@@ -13,9 +13,9 @@ from pi0_client import Controller, InferenceFailed, InvalidObservation, PolicyCl
 from pi0_model.checkpoint.layout import infer_sizes
 from pi0_model.checkpoint.safetensors_file import in_our_layout
 from pi0_model.checkpoint.weights import build_model
-from pi0_model.engine.buckets import Bucket
-from pi0_model.engine.last_stages import workspace_for
-from pi0_model.engine.startup import Startup, start_engine
+from pi0_model.engine.buckets import Bucket, Buckets
+from pi0_model.engine.startup import start_engine
+from pi0_model.engine.workspace import workspace_for
 from pi0_model.errors import SetupError, UndecodableError
 from pi0_model.network.ops import PLAIN
 from pi0_model.sampling.decoding import Decoder
@@ -46,17 +46,17 @@ def test_the_plain_path_gives_upstreams_prompt_logits_and_ids(name):
     for case, item in zip(cases, items, strict=True):
         assert item.tokens.tolist() == case.expected["tokens"].tolist() + [2] * (name == LEROBOT)
         assert without_padding(decoder.sample(item)) == case.ids, case.name
-        logits = model.logits(torch.tensor(decoder.witness(item))).numpy()
+        logits = model.logits(decoder.trace(item, forced=()).states).numpy()
         assert reference.relative_error(logits, case.expected["last_logits"]) < 1e-4
 
 
 @pytest.mark.parametrize(("name", "compile", "look"), [(LEROBOT, True, 1), (OPENPI, False, 5)])
-def test_the_engine_gives_those_ids_alone_and_in_a_padded_batch(name, compile, look):
+def test_the_engine_gives_those_ids_alone_and_in_a_padded_batch(name, compile, look, monkeypatch):
+    covering = Buckets.covering
+    monkeypatch.setattr(Buckets, "covering", lambda *a: replace(covering(*a), batches=(1, 6)))
     model, recipe, cases, items = load(name)
-    startup = Startup(model, recipe, max_batch=6)
-    startup.buckets = replace(startup.buckets, batches=(1, 6))
-    startup.workspace.tokens_per_look = look  # as on a GPU, which runs past the last token
-    engine = startup.verified(startup.plans(compile)[0])
+    engine = start_engine(model, recipe, compile=compile, max_batch=6)
+    engine.workspace.tokens_per_look = look  # as on a GPU, which runs past the last token
     for ids, case in zip(engine.run(items).actions, cases, strict=True):
         assert without_padding(ids) == case.ids, case.name
     for item, case in zip(items, cases, strict=True):
@@ -79,7 +79,7 @@ def test_full_size_decoding_never_reads_the_device():
     model, _ = build_model(sizes, tensors, torch.device("meta"), torch.bfloat16)
     workspace = workspace_for(model, reference.open_reference(LEROBOT).recipe, bucket)
     workspace.prefix(bucket, PLAIN)
-    workspace.generate(2, 2, PLAIN)
+    workspace.denoise(2, 2, PLAIN)
     assert workspace.tokens_per_look > 1
     with pytest.raises(NotImplementedError, match="meta"):
         workspace.unfinished(2)

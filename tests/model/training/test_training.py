@@ -10,6 +10,7 @@ from pi0_client import PolicyClient
 from pi0_client.frames import resize
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.checkpoint.saved import save_checkpoint
+from pi0_model.engine.startup import start_engine
 from pi0_model.errors import ObservationError, SetupError
 from pi0_model.sampling.flow import Sampler
 from pi0_model.sampling.passes import Passes
@@ -238,3 +239,22 @@ def test_a_checkpoint_saved_in_format_1_still_gives_its_actions():
     sampler = Sampler(checkpoint.load_model(CPU, torch.float32)[0], checkpoint.recipe)
     item = case.prepare(transforms)
     assert case.error(transforms.finish(item, sampler.sample(item))) < 1e-4
+
+
+@pytest.mark.parametrize("trained", ["all", Lora()])
+def test_a_run_can_be_evaluated_then_trained_on_and_saved(trained, tmp_path):
+    setup = Setup("lerobot_pi0", num_steps=2)
+    item = setup.cases[0].prepare(setup.transforms)
+    options = Options(steps=2, learning_rate=1e-3, trained=trained)
+    losses = train(setup.model, setup.transforms, itertools.repeat(setup.examples), options)
+    next(losses)
+    halfway = Sampler(setup.model, setup.recipe).sample(item)
+    engine = start_engine(setup.model, setup.recipe)
+    next(losses)
+    assert reference.relative_error(engine.run([item]).actions[0], halfway) < 1e-5
+
+    save_checkpoint(tmp_path / "run", setup.model, setup.recipe, setup.checkpoint.tokenizer)
+    saved, _ = open_checkpoint(str(tmp_path / "run")).load_model(CPU, torch.float32)
+    final = Sampler(setup.model, setup.recipe).sample(item)
+    assert reference.relative_error(Sampler(saved, setup.recipe).sample(item), final) < 1e-5
+    assert reference.relative_error(final, halfway) > 1e-3

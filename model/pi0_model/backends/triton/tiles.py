@@ -2,15 +2,20 @@
 close_attention, which has had none), and the last fits the 99 KiB of shared memory that every
 GPU since Ampere has."""
 
-from triton.runtime.errors import OutOfResources
+from typing import Any
 
 from pi0_model.backends.triton.launch import Tile
 from pi0_model.network.sizes import ModelSizes
 
-DOES_NOT_FIT = OutOfResources
-
 Tiling = Tile | tuple[Tile, Tile]
 Candidates = dict[str, list[Tiling]]
+
+
+def tiling_from(numbers: tuple[Any, ...]) -> Tiling:
+    """From the bare tuples of a saved plan."""
+    if isinstance(numbers[0], int):
+        return Tile(*numbers)
+    return Tile(*numbers[0]), Tile(*numbers[1])
 
 
 def supports(sizes: ModelSizes) -> bool:

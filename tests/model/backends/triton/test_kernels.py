@@ -8,23 +8,27 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pi0_model.network import ops
 from pi0_model.network.gemma import Block, Span, rope_frequencies, rope_table
 from pi0_model.network.sizes import GemmaSizes
 
+if torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ:
+    # The interpreter is set for the whole process, and would replace the GPU tests' kernels too.
+    pytest.skip("beside a GPU, run these alone with TRITON_INTERPRET=1", allow_module_level=True)
 os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton", reason="Triton is published for Linux only")
 
 from pi0_model.backends.triton import launch, tiles
+from pi0_model.backends.triton.backend import Triton
 from pi0_model.backends.triton.launch import Tile
-from pi0_model.engine.tuning import fastest, with_kernels
 
 HEADS, HEAD_DIM, WIDTH = 8, 32, 64
 
@@ -82,7 +86,7 @@ def test_a_full_size_expert_layer_is_seven_kernels_and_nothing_else(batch, monke
     for name, program in vars(launch.programs).items():
         if hasattr(program, "run"):
             monkeypatch.setattr(program, "run", lambda *_, name=name, **__: launched.append(name))
-    kernels = with_kernels(ops.PLAIN, {op: t[0] for op, t in tiles.for_expert(batch).items()})
+    kernels = Triton().ops(ops.PLAIN, None, {op: t[0] for op, t in tiles.for_expert(batch).items()})
     with torch.device("meta"):
         block, x = Block(GemmaSizes(1024, 18, 4096, 8, 256)), torch.empty(batch * 50, 1024)
         span = Span(torch.empty(len(x), 2, 128), None, torch.empty(batch, dtype=torch.int64))
@@ -90,13 +94,6 @@ def test_a_full_size_expert_layer_is_seven_kernels_and_nothing_else(batch, monke
     with Counter():
         block(x, x, norms, cache, span, kernels)
     assert len(launched) == 7 and all(hasattr(launch.programs, name) for name in launched)
-
-
-def test_tuning_keeps_only_what_is_faster():
-    def cost(choice):
-        return 9 + {None: 0, "a": 1, "b": -1}[choice["x"]] + (np.inf if choice["y"] else 0)
-
-    assert fastest(cost, {"x": ["a", "b"], "y": ["wrong"]}) == {"x": "b", "y": None}
 
 
 @pytest.mark.parametrize("tile", [Tile(64, 64, 128, 4), Tile(16, 32, 16, 2)])
@@ -117,11 +114,13 @@ def test_close_branch(splits, adaptive, per_row):
 
 def test_project():
     arguments = torch.randn(2, 11, WIDTH), torch.randn(48, WIDTH), torch.randn(48)
-    close(launch.project(Tile(16, 32, 32, 2), *arguments), ops.linear(*arguments))
+    close(launch.project(Tile(16, 32, 32, 2), *arguments), ops.PLAIN.project(*arguments))
 
 
-@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (89, 99), (90, 227)])
+@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (89, 99), (90, 227), (110, 227)])
 def test_kernels_compile_at_real_sizes_and_fit_shared_memory(capability, kibibytes):
+    if capability == 110 and Version(version("triton")) < Version("3.8"):
+        pytest.skip("Triton compiles for Jetson Thor from 3.8 on")
     script = Path(__file__).with_name("compile_kernels.py")
     compiling = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output([sys.executable, script, str(capability)], env=compiling)

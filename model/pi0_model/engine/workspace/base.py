@@ -1,20 +1,24 @@
-"""The stages over preallocated buffers. The same code on every device."""
+"""The inputs, the vision stage and the prefix stage, which every kind of policy has."""
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pi0_model.backends.backend import Stage
 from pi0_model.engine.buckets import Bucket
 from pi0_model.network.ops import Ops
-from pi0_model.network.siglip import RunVisionBlock, VisionBlock
-from pi0_model.sampling.passes import PrefixPasses
+from pi0_model.sampling.decoding import Decoder
+from pi0_model.sampling.flow import Sampler
+from pi0_model.sampling.passes import Trace
 from pi0_model.transforms import Image, ModelInput
-from pi0_model.transforms.normalization import Floats
+
+_LOUD_VALUE = 1e4
 
 
 class Input:
@@ -49,10 +53,13 @@ class _Canvases:
 class Workspace(ABC):
     """Every value that crosses a stage lives here, outside the graphs' shared memory pool."""
 
-    def __init__(self, sampler: PrefixPasses, largest: Bucket, others: Sequence[Input]) -> None:
+    def __init__(
+        self, sampler: Sampler | Decoder, largest: Bucket, others: Sequence[Input]
+    ) -> None:
         """`others` are the last stage's inputs, which `_other_values` fills."""
         self.sampler, self._others, image_size = sampler, others, sampler.recipe.image_size
         self._longest_text = largest.text
+        self.padding_token = 0  # masked, so any gives the same result
         sizes, device = sampler.model.sizes, sampler.device
         self._image_tokens = sizes.vision.tokens
         batch, images = largest.batch, largest.batch * largest.cameras
@@ -85,7 +92,7 @@ class Workspace(ABC):
     def load_rest(self, items: Sequence[ModelInput]) -> None:
         small = (self._text, self._counts, *self._others)
         for buffer in small:
-            buffer.array.fill(0)
+            buffer.array.fill(self.padding_token if buffer is self._text else 0)
         for row, item in enumerate(items):
             self._text.array[row, : len(item.tokens)] = item.tokens
             self._counts.array[:, row] = item.counts(self._image_tokens)
@@ -94,8 +101,16 @@ class Workspace(ABC):
         for buffer in small:
             buffer.upload()
 
-    def vision(self, images: int, run_block: RunVisionBlock = VisionBlock.forward) -> None:
-        features = self.sampler.encode_images(self._pixels[:images], run_block)
+    @staticmethod
+    def shape(stage: Stage, bucket: Bucket) -> tuple[object, ...]:
+        """What the method of that name takes before `ops`. Buckets that agree share a graph."""
+        batch, cameras, _ = bucket
+        return {"vision": (batch * cameras,), "prefix": (bucket,), "denoise": (batch, cameras)}[
+            stage
+        ]
+
+    def vision(self, images: int, ops: Ops) -> None:
+        features = self.sampler.encode_images(self._pixels[:images], ops)
         self._features[: len(features)] = features
 
     def prefix(self, bucket: Bucket, ops: Ops) -> None:
@@ -115,31 +130,60 @@ class Workspace(ABC):
         )
 
     @abstractmethod
-    def generate(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
-        """The last stage, which is repeated while `unfinished`. `steps` cuts it short."""
+    def denoise(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
+        """Or decode. It is repeated while `unfinished`. `steps` cuts it short."""
 
     def unfinished(self, batch: int) -> bool:
         return False
 
-    def usual_work(self, items: Sequence[ModelInput]) -> float:
-        """What the last stage takes for a real observation, over what it took for these."""
+    def usual_work(self) -> float:
+        """What the last stage takes for a real observation, over what it has just taken."""
         return 1.0
 
     @abstractmethod
     def outputs(self, count: int) -> NDArray[Any]:
         """Waits for the stages before it."""
 
-    def witness(self, count: int) -> Floats:
-        """As the plain path's."""
-        return self.outputs(count)
+    @abstractmethod
+    def forced(self, expected: Sequence[Trace]) -> AbstractContextManager[None]:
+        """Meanwhile, each row of a batch is held to the course that its trace took."""
+
+    def exchange_prefixes(self, bucket: Bucket, expected: Sequence[Trace]) -> list[Tensor]:
+        """Return each row's keys and values, and leave the expected ones in their place.
+
+        The last stage is then judged alone, however much it would magnify an error in the cache.
+        The slots after them get values so large that a wrong mask shows.
+        """
+        cache, taken = self._cache_for(bucket.batch, bucket.cameras), []
+        for row, trace in enumerate(expected):
+            length = trace.cache.shape[2]
+            prefix = self.sampler.cached_prefix(cache, row, length)
+            taken.append(prefix.clone())
+            prefix.copy_(trace.cache)
+            cache[:, 1, row, self.sampler.suffix_slots + length :].fill_(_LOUD_VALUE)
+        return taken
+
+    def traces(self, prefixes: Sequence[Tensor], outputs: NDArray[Any]) -> list[Trace]:
+        """Of the batch that has just run."""
+        return [
+            Trace(prefix, self._states(row), torch.from_numpy(outputs[row]))
+            for row, prefix in enumerate(prefixes)
+        ]
+
+    def clear_cache(self) -> None:
+        self._cache.zero_()
+
+    @abstractmethod
+    def _states(self, row: int) -> Tensor:
+        """A copy, for `Trace.states`."""
 
     @abstractmethod
     def _other_values(self, item: ModelInput) -> Iterable[Any]: ...
 
     def _slots(self, cameras: int) -> int:
-        # Room for the longest text, so that all text lengths share one denoising graph.
+        # Enough for the longest text, so that all text lengths share one denoising graph.
         slots = self.sampler.suffix_slots + cameras * self._image_tokens + self._longest_text
-        return -(-(slots + self.sampler.room) // 8) * 8
+        return -(-(slots + self.sampler.generated_slots) // 8) * 8
 
     def _cache_for(self, batch: int, cameras: int) -> Tensor:
         depth, pair, _, _, head_dim = self._cache.shape

@@ -4,17 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pi0_model.engine.buckets import Bucket
 from pi0_model.network.sizes import ModelSizes
 from pi0_model.recipe import Recipe
 from pi0_model.transforms import Image, ModelInput
-from pi0_model.transforms.normalization import Floats
 from pi0_model.transforms.rtc import make_guide
 
-_FORCED = (5, 9, 4, 8, 3)  # so that no near tie sends two paths apart
 
-
-def make_probe(
+def made_up_input(
     recipe: Recipe, sizes: ModelSizes, cameras: int, tokens: int, seed: int = 0
 ) -> ModelInput:
     random = np.random.default_rng([cameras, tokens, seed])
@@ -27,22 +23,15 @@ def make_probe(
     )
     return ModelInput(
         images=tuple(Image(np.ascontiguousarray(f), side, recipe.image_border) for f in frames),
-        tokens=random.integers(0, sizes.vocabulary, tokens),
+        tokens=random.integers(1, sizes.vocabulary, tokens),  # 0 is its stop token
         state=random.standard_normal(sizes.state_width, np.float32),
         noise=random.standard_normal((recipe.action_horizon, sizes.action_width), np.float32),
         anchor=np.zeros(recipe.state_dim, np.float32),
     )
 
 
-def probe_for(recipe: Recipe, sizes: ModelSizes, bucket: Bucket) -> ModelInput:
-    """One that leaves some padding in its bucket, and has a guide, so that both are checked."""
-    probe = make_probe(recipe, sizes, bucket.cameras, bucket.text - 3)
-    if sizes.kind == "pi0_fast":
-        return replace(probe, forced_tokens=_FORCED, stop_token=_FORCED[-1])
-    guided = np.ones(recipe.action_horizon // 8, np.float32)
-    return replace(probe, guide=make_guide(probe.noise[::-1], guided, *probe.noise.shape))
-
-
-def relative_error(actual: Floats, expected: Floats) -> float:
-    error = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-30)
-    return float(np.nan_to_num(error, nan=np.inf))
+def with_guide(item: ModelInput) -> ModelInput:
+    """As if part of an earlier chunk were left, so that real-time chunking runs too."""
+    horizon, width = item.noise.shape
+    weights = np.ones(horizon // 8, np.float32)
+    return replace(item, guide=make_guide(item.noise[::-1], weights, horizon, width))

@@ -1,0 +1,74 @@
+"""Trying paths in turn, and knowing when the next one needs a new process."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from pi0_model.backends.backend import Target
+from pi0_model.engine.cuda_graphs import CaptureError
+from pi0_model.engine.device import check_device
+from pi0_model.engine.engine import Engine
+from pi0_model.engine.plan import Plan
+from pi0_model.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Failures(NamedTuple):
+    """How far down the list of paths start-up has come."""
+
+    paths: int = 0
+    first_error: str | None = None  # later ones often only follow from it
+
+
+class DeviceFaultError(SetupError):
+    """This process cannot use the GPU again. A new one can go on from `failures`."""
+
+    def __init__(self, failures: Failures) -> None:
+        super().__init__(f"the GPU is unusable until the process restarts: {failures.first_error}")
+        self.failures = failures
+
+
+def first_that_works(
+    plans: Sequence[Plan], build: Callable[[Plan], Engine], target: Target, failures: Failures
+) -> Engine:
+    """Skips the paths that `failures` counts."""
+    for plan in plans[failures.paths :]:
+        try:
+            engine = build(plan)
+        except Exception as error:  # no compiler, too little memory, a wrong kernel, ...
+            log.debug("the path '%s' failed", plan.name, exc_info=True)
+            cause, broke_device = _cause(error, plan, target), _broke_device(error, target)
+        else:
+            engine.fallback = failures.first_error
+            return engine
+        failures = Failures(failures.paths + 1, failures.first_error or cause)
+        if failures.paths == len(plans):
+            first = f"; the first error was: {failures.first_error}" if len(plans) > 1 else ""
+            hint = "; --no-compile serves without compiling" if plan.compiled else ""
+            raise SetupError(f"the engine cannot start: {cause}{first}{hint}")
+        log.error("falling back from the path '%s' to a slower one: %s", plan.name, cause)
+        if broke_device:
+            raise DeviceFaultError(failures)
+        gc.collect()  # the failed path's buffers and graphs
+        torch.cuda.empty_cache()
+    raise SetupError(f"the engine has no path left to try: {failures.first_error}")
+
+
+def _cause(error: Exception, plan: Plan, target: Target) -> str:
+    text = " ".join(str(error).split())[:600]
+    if isinstance(error, SetupError):
+        return text
+    lacking = filter(None, (backend.diagnose(target) for backend in plan.all_backends()))
+    return "; ".join([*lacking, f"{type(error).__name__}: {text}"])
+
+
+def _broke_device(error: Exception, target: Target) -> bool:
+    try:
+        check_device(target.device)
+    except RuntimeError:
+        return True
+    return isinstance(error, CaptureError)

@@ -1,0 +1,40 @@
+"""The plans that start-up tries. Each is a path: one way from an observation to its output."""
+
+from pi0_model.backends.backend import Stage, Target
+from pi0_model.engine.plan import Plan
+from pi0_model.recipe import Recipe
+
+_NO_BACKWARD_PASS = ("onednn", "triton")
+
+
+def paths(target: Target, recipe: Recipe, compile: bool | None, fp8: bool) -> list[Plan]:
+    """Fastest first. With `compile` unset, a GPU compiles and a CPU does not."""
+    decodes = target.sizes.expert is None  # and so its last stage runs the language model
+    needs_gradients = recipe.rtc_mode == "exact" and not decodes
+
+    def path(name: str, *names: str, graphs: bool = False) -> Plan:
+        language = ("fp8", *names) if fp8 else names
+        expert = tuple(n for n in names if not (needs_gradients and n in _NO_BACKWARD_PASS))
+        backends: dict[Stage, tuple[str, ...]] = {
+            "vision": names,
+            "prefix": language,
+            "denoise": language if decodes else expert,
+        }
+        if fp8:
+            name += ", FP8" if target.on_gpu else ", emulated FP8"
+        return Plan(name, backends, graphs)
+
+    if target.on_gpu:
+        compiled = [
+            path("compiled, CUDA graphs, tuned kernels", "compiled", "triton", graphs=True),
+            path("compiled, CUDA graphs", "compiled", graphs=True),
+        ]
+        plans = [*compiled, path("CUDA graphs", graphs=True), path("eager")]
+    else:
+        prepacked = [] if fp8 else [path("eager, prepacked weights", "onednn")]
+        plans = [path("compiled", "compiled")] if compile else [*prepacked, path("eager")]
+    return [
+        plan
+        for plan in plans
+        if compile in (None, plan.compiled) and all(b.suits(target) for b in plan.all_backends())
+    ]

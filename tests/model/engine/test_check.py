@@ -1,0 +1,180 @@
+"""The start-up check, on trained weights: it passes what is right and refuses what is wrong."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pi0_model.backends.backend import STAGES, Backend
+from pi0_model.backends.registry import BACKENDS
+from pi0_model.checkpoint.load import open_checkpoint
+from pi0_model.engine import startup
+from pi0_model.engine.buckets import Buckets
+from pi0_model.engine.check import Check
+from pi0_model.engine.engine import Engine
+from pi0_model.engine.made_up import made_up_input
+from pi0_model.engine.plan import Plan
+from pi0_model.engine.startup import start_engine
+from pi0_model.engine.workspace import workspace_for
+from pi0_model.errors import SetupError
+from testkit import reference
+from testkit.float32_sums import Float32Sums
+
+CPU = torch.device("cpu")
+
+
+def in_bfloat16(checkpoint):
+    return checkpoint.load_model(CPU, torch.bfloat16)[0], checkpoint.recipe
+
+
+@pytest.fixture(scope="module")
+def policies():
+    fast = reference.open_reference("lerobot_pi0_fast", max_prompt_tokens=32, max_decoding_steps=8)
+    return {"demo": in_bfloat16(open_checkpoint("demo")), "fast": in_bfloat16(fast)}
+
+
+@pytest.fixture(autouse=True)
+def float32_sums(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "sums", Float32Sums())
+
+
+def like_the_kernels(model, fp8, **more):
+    """`more` adds a backend to a stage."""
+    backends = dict.fromkeys(STAGES, ("sums",))
+    if fp8:
+        stages = ["prefix"] if model.sizes.expert else ["prefix", "denoise"]
+        backends |= dict.fromkeys(stages, ("sums", "fp8"))
+    return Plan("tried", backends | {stage: (*backends[stage], more[stage]) for stage in more})
+
+
+def test_the_demo_passes_for_each_of_200_seeds_in_bfloat16_and_fp8(policies):
+    model, recipe = policies["demo"]
+    engines = [start_engine(model, recipe, plan=like_the_kernels(model, f)) for f in (False, True)]
+    for seed in range(200):
+        check = Check(model, recipe, Buckets.covering(recipe, 1), every_bucket=True, seed=seed)
+        rounded, quantized = (check.warm_and_verify(engine) for engine in engines)
+        assert 0 < rounded.activations < quantized.activations
+
+
+class WrongMask(Backend):
+    """Every token sees the padding."""
+
+    def ops(self, below, target, choice):
+        def attend(queries, cache, first, end):
+            return below.attend(queries, cache, first, torch.full_like(end, cache.shape[2]))
+
+        return replace(below, attend=attend)
+
+
+class SwappedRows(Backend):
+    def ops(self, below, target, choice):
+        def attend(queries, cache, first, end):
+            return below.attend(queries, cache.flip(1), first, end.flip(0))
+
+        return replace(below, attend=attend)
+
+
+def skip_a_layer(tower):
+    def plant(workspace):
+        blocks = getattr(workspace.sampler.model, tower).blocks
+        skipped = blocks[-1].out, blocks[-1].down
+        for layer in skipped:
+            for part in layer.weight if isinstance(layer.weight, tuple) else [layer.weight]:
+                part.zero_()
+
+    return plant
+
+
+def stale(method, fresh_runs):
+    def plant(workspace):
+        loads = iter([getattr(workspace, method)] * fresh_runs)
+        setattr(workspace, method, lambda *a: next(loads, lambda *_: None)(*a))
+
+    return plant
+
+
+def stale_state(workspace):
+    values = workspace._other_values
+    workspace._other_values = lambda item: values(replace(item, state=0 * item.state))
+
+
+def swapped_outputs(workspace):
+    outputs = workspace.outputs
+    workspace.outputs = lambda count: outputs(count)[::-1].copy()
+
+
+def euler(change):
+    def plant(workspace):
+        workspace.sampler._steps = change(workspace.sampler._steps)
+
+    return plant
+
+
+def longer_euler_steps(workspace):
+    """1/19 in place of 1/20."""
+    velocity = workspace.sampler.velocity
+    workspace.sampler.velocity = lambda *a, **k: velocity(*a, **k) * 20 / 19
+
+
+def no_last_euler_step(workspace):
+    denoise, steps = workspace.denoise, workspace.sampler.recipe.num_steps
+    workspace.denoise = lambda *a: denoise(*a, steps=steps - 1)
+
+
+IN_ANY_POLICY = {
+    "skipped vision layer": skip_a_layer("vision"),
+    "skipped language layer": skip_a_layer("language"),
+    "stale pixels": stale("load_images", 2),
+    "stale text": stale("load_rest", 2),
+    "swapped outputs": swapped_outputs,
+}
+IN_A_FLOW = {
+    "skipped expert layer": skip_a_layer("expert"),
+    "stale state": stale_state,
+    "longer Euler steps": longer_euler_steps,
+    "no last Euler step": no_last_euler_step,
+    "Euler times one step late": euler(lambda steps: [steps[0], *steps[:-1]]),
+}
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("policy", "fault"),
+    [*(("demo", f) for f in IN_ANY_POLICY | IN_A_FLOW), *(("fast", f) for f in IN_ANY_POLICY)],
+)
+def test_a_fault_in_the_engine_is_refused(policies, policy, fault, fp8, monkeypatch):
+    def faulty(*arguments, sound=startup.workspace_for):
+        workspace = sound(*arguments)
+        (IN_ANY_POLICY | IN_A_FLOW)[fault](workspace)
+        return workspace
+
+    monkeypatch.setattr(startup, "workspace_for", faulty)
+    model, recipe = policies[policy]
+    with pytest.raises(SetupError, match="differs from the plain one"):
+        start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model, fp8))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("stage", ["prefix", "denoise"])
+@pytest.mark.parametrize("fault", [WrongMask, SwappedRows])
+@pytest.mark.parametrize("policy", ["demo", "fast"])
+def test_a_fault_in_a_kernel_is_refused(policies, policy, fault, stage, fp8, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "faulty", fault())
+    model, recipe = policies[policy]
+    plan = like_the_kernels(model, fp8, **{stage: "faulty"})
+    with pytest.raises(SetupError, match=r"differs (from the plain one|with its padding)"):
+        start_engine(model, recipe, max_batch=2, plan=plan)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("policy", ["demo", "fast"])
+def test_the_same_start_with_no_fault_passes_and_leaves_nothing_forced(policies, policy, fp8):
+    model, recipe = policies[policy]
+    engine = start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model, fp8))
+    items = [made_up_input(recipe, model.sizes, 2, 9, seed) for seed in (1, 2)]
+    unchecked = Engine(
+        workspace_for(engine.workspace.sampler.model, recipe, engine.buckets.largest_first()[0]),
+        engine.buckets,
+        engine.plan,
+    )
+    assert (engine.run(items).actions == unchecked.run(items).actions).all()
