@@ -47,12 +47,15 @@ check-image: .venv/dev-installed
 	rm -rf build/image
 	$(BIN)/python -m tests.deployment.image build/image
 
-# torch stays at the version that has run on a GPU.
+# torch 2.16 is the first whose packages pass `pip check` on ARM. One file serves both processors.
+PINS = echo torch==2.16.0 | uv pip compile pyproject.toml --extra server --constraints - \
+	--no-header --no-annotate --python-version 3.12 --python-platform
 pins:
-	echo '# Every package in the image. `make pins` writes this file.' > docker/requirements.txt
-	echo torch==2.11.0 | uv pip compile pyproject.toml --extra server --constraints - --no-header \
-		--no-annotate --python-version 3.12 --python-platform x86_64-manylinux_2_28 \
-		>> docker/requirements.txt
+	mkdir -p build
+	$(PINS) x86_64-manylinux_2_28 > build/pins.txt
+	$(PINS) aarch64-manylinux_2_28 | diff build/pins.txt -
+	echo '# Every package in the image. `make pins` writes this file.' \
+		| cat - build/pins.txt > docker/requirements.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ services:
     environment:
       PI0_CHECKPOINT: ${PI0_CHECKPOINT:-demo}
       PI0_CONFIG: ${PI0_CONFIG:-}
+      PI0_DEVICE: cpu  # compose.gpu.yaml gives it a GPU
       PI0_OPENPI_PORT: "8000"
       PI0_TOKEN_FILE: /cache/tokens
       HF_TOKEN: ${HF_TOKEN:-}

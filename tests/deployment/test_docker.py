@@ -9,6 +9,7 @@ from pathlib import Path
 
 import yaml
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from pi0_client import Credentials, PolicyClient
 from testkit.server_process import ServerProcess
@@ -22,6 +23,9 @@ def test_the_image_pins_what_the_server_needs():
     pins = dict(re.findall(r"^([\w-]+)==(\S+)$", (DOCKER / "requirements.txt").read_text(), re.M))
     for needed in map(Requirement, importlib.metadata.requires("pi0-serve")):
         assert pins[needed.name] in needed.specifier, needed
+    assert Version(pins["triton"]) >= Version("3.8")  # older ones cannot compile for Jetson Thor
+    # Older wheels for ARM have a tag that `pip check` rejects.
+    assert Version(pins["nvidia-cusparselt-cu13"]) >= Version("0.8.1.post1")
 
 
 def test_compose_is_valid_and_its_server_starts_with_a_token(tmp_path):
