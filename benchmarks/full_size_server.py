@@ -1,6 +1,7 @@
 """A full-size checkpoint through a real server and client, and LeRobot on the same input.
 
-It writes 9 GB of random weights on first use. The two run one after the other, to fit in 24 GiB.
+It writes 9 GB of random weights on first use. The programs run one after the other, to fit in
+24 GiB. `--beside CHECKOUT` also measures the server of another checkout, in turns with this one.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import tempfile
 import time
 import timeit
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,15 +25,27 @@ from testkit.reference import relative_error
 from testkit.server_process import ServerProcess
 
 AGREEMENT = 3e-2
+THIS_CHECKOUT = Path(__file__).parents[1]
+
+
+class Measured(NamedTuple):
+    actions: np.ndarray
+    ms: float  # for a chunk
+    peak_gib: float
 
 
 def run_ours(
-    folder: Path, observation: dict, arguments: argparse.Namespace
-) -> tuple[np.ndarray, float]:
+    checkout: Path, folder: Path, observation: dict, arguments: argparse.Namespace
+) -> Measured:
+    """The server comes from `checkout`. The client and the installed packages are always these."""
+    packages = [str(checkout.resolve() / part) for part in ("server", "model", "client", "proto")]
+    if not Path(packages[0], "pi0_server").is_dir():  # or the installed one would be measured
+        sys.exit(f"{checkout} is not a checkout of pi0-serve")
+    variables = {"PYTHONPATH": os.pathsep.join(packages)}
     flags = ["--checkpoint", folder, "--device", arguments.device, "--dtype", "bfloat16"]
     started = time.perf_counter()
     with (
-        ServerProcess(*flags, *arguments.server_flags, echo=True) as server,
+        ServerProcess(*flags, *arguments.server_flags, env=variables, echo=True) as server,
         PolicyClient(server.address) as client,
     ):
         ready_seconds, rows = time.perf_counter() - started, []
@@ -50,16 +64,33 @@ def run_ours(
             )
         total, vision, prefix, denoise, in_server = np.median(rows[1:], axis=0)
         loaded = server.wait_for(r"weights loaded in (\S+) s")[1]
+        peak_gib = server.peak_memory_gib()
         print(
-            f"pi0-serve ({client.describe().engine}): {total:.1f} ms a chunk through the client "
+            f"{checkout} ({client.describe().engine}): {total:.1f} ms a chunk through the client "
             f"({in_server:.1f} in the server: vision {vision:.1f}, prefix {prefix:.1f}, "
             f"denoise {denoise:.1f}; the first took "
             f"{rows[0][0]:.1f}); weights loaded in {loaded} s; ready in {ready_seconds:.0f} s; "
-            f"peak memory {server.peak_memory_gib():.2f} GiB"
+            f"peak memory {peak_gib:.2f} GiB"
         )
         for robots in arguments.robots:
             print(run_load([server.address], robots, 50, 10, prompt=observation["prompt"]))
-    return chunk.actions, total
+    return Measured(chunk.actions, total, peak_gib)
+
+
+def compare_checkouts(folder: Path, observation: dict, arguments: argparse.Namespace) -> Measured:
+    """In the order A B B A, so that a machine that drifts favours neither. Returns this one's."""
+    order = THIS_CHECKOUT, arguments.beside, arguments.beside, THIS_CHECKOUT
+    runs = [run_ours(checkout, folder, observation, arguments) for checkout in order]
+    ours, other = (
+        Measured(a.actions, (a.ms + b.ms) / 2, max(a.peak_gib, b.peak_gib))
+        for a, b in (runs[::3], runs[1:3])
+    )
+    print(
+        f"this checkout: {ours.ms:.1f} ms and {ours.peak_gib:.2f} GiB; {arguments.beside}: "
+        f"{other.ms:.1f} ms and {other.peak_gib:.2f} GiB; {other.ms / ours.ms:.3f} times as fast; "
+        f"actions {relative_error(ours.actions, other.actions):.1e} apart"
+    )
+    return ours
 
 
 def run_lerobot(
@@ -109,6 +140,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--robots", type=int, nargs="*", default=[], help="fleets to run at 50 Hz")
     parser.add_argument("--weights", type=Path, default=Path("build/full_size"))
+    parser.add_argument("--beside", type=Path, help="another checkout of pi0-serve")
     parser.add_argument("--lerobot-python", help="the Python of an environment with lerobot[pi]")
     parser.add_argument("server_flags", nargs="*", help="for pi0-serve, after --")
     arguments = parser.parse_args()
@@ -116,11 +148,14 @@ def main() -> None:
     folder = arguments.weights / arguments.policy
     full_size.write_checkpoint(arguments.policy, folder, arguments.device)
     observation = full_size.observation(arguments.policy)
-    if arguments.lerobot_python:
+    if arguments.lerobot_python or arguments.beside:
         observation["noise"] = np.random.default_rng(0).standard_normal((50, 32), np.float32)
     if arguments.device == "cpu":
         print(f"matrix products run at {matmul_gigaflops():.0f} GFLOP/s")
-    ours, our_ms = run_ours(folder, observation, arguments)
+    if arguments.beside:
+        ours, our_ms, _ = compare_checkouts(folder, observation, arguments)
+    else:
+        ours, our_ms, _ = run_ours(THIS_CHECKOUT, folder, observation, arguments)
     if arguments.lerobot_python:
         theirs, their_ms = run_lerobot(folder, observation, arguments)
         error = relative_error(ours, theirs)
