@@ -57,10 +57,10 @@ def run() -> NoReturn:
 
 def _load(settings: Settings) -> Policy:
     from pi0_server.policies.loading import (
-        load_policy,  # torch takes seconds: let the probes answer first
+        load_or_restart,  # torch takes seconds: let the probes answer first
     )
 
-    return load_policy(settings)
+    return load_or_restart(settings)
 
 
 def _exit(status: int, message: str | None = None) -> NoReturn:

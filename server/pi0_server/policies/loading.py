@@ -11,15 +11,25 @@ import torch
 from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
 from pi0_model.checkpoint.stored import Extras
 from pi0_model.engine.device import choose_device, choose_dtype
+from pi0_model.engine.fallback import DeviceFaultError, Failures
 from pi0_model.engine.startup import start_engine
 from pi0_model.network.model import Model
 from pi0_server.policies.policy import Policy
+from pi0_server.policies.restart import earlier_failures, restart
 from pi0_server.policies.settings import PolicySettings
 
 log = logging.getLogger(__name__)
 
 
-def load_policy(settings: PolicySettings) -> Policy:
+def load_or_restart(settings: PolicySettings) -> Policy:
+    """For a process that serves nothing yet: after a GPU fault, a new one takes its place."""
+    try:
+        return load_policy(settings, earlier_failures())
+    except DeviceFaultError as fault:
+        restart(fault.failures)
+
+
+def load_policy(settings: PolicySettings, failures: Failures | None = None) -> Policy:
     device = choose_device(settings.device)
     checkpoint = open_with(settings)
     recipe = checkpoint.recipe
@@ -43,7 +53,12 @@ def load_policy(settings: PolicySettings) -> Policy:
         return model
 
     engine = start_engine(
-        load_model, recipe, compile=settings.compile, max_batch=settings.max_batch, fp8=settings.fp8
+        load_model,
+        recipe,
+        compile=settings.compile,
+        max_batch=settings.max_batch,
+        fp8=settings.fp8,
+        failures=failures,
     )
     # The allocator's own count, which needs no call to the device.
     device_bytes = partial(torch.cuda.memory_reserved, device) if device.type == "cuda" else int

@@ -44,7 +44,7 @@ class PolicySettings(BaseModel):
         False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
     )
     compile: bool | None = Field(
-        None, description="Use torch.compile and CUDA graphs. Unset: on a GPU, but not on a CPU."
+        None, description="Use torch.compile and our kernels. Unset: on a GPU, but not on a CPU."
     )
     max_batch: int | None = Field(
         None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."

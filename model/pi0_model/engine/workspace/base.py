@@ -146,7 +146,11 @@ class Workspace(ABC):
 
     @abstractmethod
     def forced(self, expected: Sequence[Trace]) -> AbstractContextManager[None]:
-        """Meanwhile, each row of a batch is held to the course that its trace took."""
+        """Meanwhile, each row of a batch is held to the course that its trace took.
+
+        An error in between leaves the workspace unfit to serve. Cleaning up would call a device
+        that may have faulted, and hide that error behind another.
+        """
 
     def exchange_prefixes(self, bucket: Bucket, expected: Sequence[Trace]) -> list[Tensor]:
         """Return each row's keys and values, and leave the expected ones in their place.

@@ -41,10 +41,8 @@ class FlowWorkspace(Workspace):
         _, forced_points, forced = self._trajectory.first(len(expected))
         forced_points.copy_(torch.stack([trace.states for trace in expected]))
         forced.fill_(True)
-        try:
-            yield
-        finally:
-            forced.fill_(False)
+        yield
+        forced.fill_(False)
 
     def _states(self, row: int) -> Tensor:
         return self._trajectory.points[row].clone()

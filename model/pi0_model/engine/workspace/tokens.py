@@ -58,11 +58,9 @@ class TokenWorkspace(Workspace):
             ids = trace.output[trace.output != UNUSED]
             forced[row, : len(ids)] = ids.to(forced.device)
             self._forced_steps = max(self._forced_steps, len(ids) - 1)  # the prefix gives one
-        try:
-            yield
-        finally:
-            self._forced_steps = 0
-            forced.fill_(UNUSED)
+        yield
+        self._forced_steps = 0
+        forced.fill_(UNUSED)
 
     def _states(self, row: int) -> Tensor:
         return self._generation.hidden[row].clone()
