@@ -19,7 +19,12 @@ OPENPI = (
 )
 FAST = ("lerobot_pi0_fast", "openpi_pi0_fast_droid")
 ACTION_TOKENIZER = DATA / "tokenizer" / "fast"
-AS_UPSTREAM = {"rope_frequencies": "exact", "truncate_prompt": True, "pin_constant_state": False}
+AS_UPSTREAM = {
+    "rope_frequencies": "exact",
+    "truncate_prompt": True,
+    "pin_constant_state": False,
+    "allow_far_state": True,
+}
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 FP8_TOLERANCE = 5e-2
 ROUNDED_FRAME_TOLERANCE = 2e-3

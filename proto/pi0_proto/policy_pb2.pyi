@@ -60,7 +60,7 @@ class _CameraUseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     CAMERA_USE_OPTIONAL: _CameraUse.ValueType  # 2
     """Masked if it is absent. Once a stream has sent it, it is required on that stream."""
     CAMERA_USE_EMPTY: _CameraUse.ValueType  # 3
-    """Optional, and the checkpoint was trained without it."""
+    """The checkpoint was trained without it, so a request that has it is refused."""
     CAMERA_USE_IGNORED: _CameraUse.ValueType  # 4
     """Accepted, but never shown to the model."""
 
@@ -72,7 +72,7 @@ CAMERA_USE_REQUIRED: CameraUse.ValueType  # 1
 CAMERA_USE_OPTIONAL: CameraUse.ValueType  # 2
 """Masked if it is absent. Once a stream has sent it, it is required on that stream."""
 CAMERA_USE_EMPTY: CameraUse.ValueType  # 3
-"""Optional, and the checkpoint was trained without it."""
+"""The checkpoint was trained without it, so a request that has it is refused."""
 CAMERA_USE_IGNORED: CameraUse.ValueType  # 4
 """Accepted, but never shown to the model."""
 global___CameraUse = CameraUse
@@ -132,7 +132,7 @@ class _ErrorCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     ERROR_CODE_INVALID_OBSERVATION: _ErrorCode.ValueType  # 1
     """The same request would be refused again."""
     ERROR_CODE_INFERENCE_FAILED: _ErrorCode.ValueType  # 2
-    """The server failed, or the model gave actions that are not finite, or tokens that are no chunk."""
+    """The server failed, or the model's actions were not finite, wildly out of range, or no chunk."""
     ERROR_CODE_TOO_MANY_REQUESTS: _ErrorCode.ValueType  # 3
     """Past Limits.max_requests_per_second."""
 
@@ -142,7 +142,7 @@ ERROR_CODE_UNSPECIFIED: ErrorCode.ValueType  # 0
 ERROR_CODE_INVALID_OBSERVATION: ErrorCode.ValueType  # 1
 """The same request would be refused again."""
 ERROR_CODE_INFERENCE_FAILED: ErrorCode.ValueType  # 2
-"""The server failed, or the model gave actions that are not finite, or tokens that are no chunk."""
+"""The server failed, or the model's actions were not finite, wildly out of range, or no chunk."""
 ERROR_CODE_TOO_MANY_REQUESTS: ErrorCode.ValueType  # 3
 """Past Limits.max_requests_per_second."""
 global___ErrorCode = ErrorCode
@@ -179,6 +179,8 @@ class DescribeResponse(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     RTC_MODE_FIELD_NUMBER: builtins.int
     ROBOTS_FIELD_NUMBER: builtins.int
+    STATE_RANGES_FIELD_NUMBER: builtins.int
+    ACTION_RANGES_FIELD_NUMBER: builtins.int
     policy: builtins.str
     """"pi0", "pi05" or "pi0_fast"."""
     fingerprint: builtins.str
@@ -214,6 +216,13 @@ class DescribeResponse(google.protobuf.message.Message):
     rtc_mode: global___RtcMode.ValueType
     robots: builtins.int
     """How many robots have joined this replica."""
+    @property
+    def state_ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]:
+        """Where the training data lay, in robot units: one for each value of the state, and of an action.
+        Empty if the checkpoint has no statistics.
+        """
+    @property
+    def action_ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
     def __init__(
         self,
         *,
@@ -235,11 +244,35 @@ class DescribeResponse(google.protobuf.message.Message):
         engine: builtins.str = ...,
         rtc_mode: global___RtcMode.ValueType = ...,
         robots: builtins.int = ...,
+        state_ranges: collections.abc.Iterable[global___Range] | None = ...,
+        action_ranges: collections.abc.Iterable[global___Range] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action_dim", b"action_dim", "action_names", b"action_names", "cameras", b"cameras", "control_hz", b"control_hz", "engine", b"engine", "fingerprint", b"fingerprint", "horizon", b"horizon", "image_size", b"image_size", "limits", b"limits", "n_action_steps", b"n_action_steps", "noise_dim", b"noise_dim", "policy", b"policy", "raw_units", b"raw_units", "resize_rule", b"resize_rule", "robots", b"robots", "rtc_mode", b"rtc_mode", "state_dim", b"state_dim", "state_names", b"state_names"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action_dim", b"action_dim", "action_names", b"action_names", "action_ranges", b"action_ranges", "cameras", b"cameras", "control_hz", b"control_hz", "engine", b"engine", "fingerprint", b"fingerprint", "horizon", b"horizon", "image_size", b"image_size", "limits", b"limits", "n_action_steps", b"n_action_steps", "noise_dim", b"noise_dim", "policy", b"policy", "raw_units", b"raw_units", "resize_rule", b"resize_rule", "robots", b"robots", "rtc_mode", b"rtc_mode", "state_dim", b"state_dim", "state_names", b"state_names", "state_ranges", b"state_ranges"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
+
+@typing_extensions.final
+class Range(google.protobuf.message.Message):
+    """The least and greatest value in training. Where the checkpoint lacks those, they are its outermost
+    quantiles, or three standard deviations from its mean.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOW_FIELD_NUMBER: builtins.int
+    HIGH_FIELD_NUMBER: builtins.int
+    low: builtins.float
+    high: builtins.float
+    def __init__(
+        self,
+        *,
+        low: builtins.float = ...,
+        high: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["high", b"high", "low", b"low"]) -> None: ...
+
+global___Range = Range
 
 @typing_extensions.final
 class Camera(google.protobuf.message.Message):
@@ -322,9 +355,9 @@ class InferRequest(google.protobuf.message.Message):
         """At least one, in any order."""
     @property
     def state(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """state_dim finite values, in robot units."""
+        """state_dim finite values, in robot units. One that is evidently in other units is refused."""
     prompt: builtins.str
-    """The task, as it was worded in training. If empty, the checkpoint's default, where it has one."""
+    """The task, as it was worded in training. If blank, the checkpoint's default; with none, an error."""
     @property
     def noise(self) -> global___Matrix:
         """horizon rows of noise_dim standard normal values."""
@@ -589,6 +622,8 @@ class Chunk(google.protobuf.message.Message):
     TIMINGS_FIELD_NUMBER: builtins.int
     ROBOTS_FIELD_NUMBER: builtins.int
     ZERO_FILLED_FIELD_NUMBER: builtins.int
+    FAR_STATE_FIELD_NUMBER: builtins.int
+    CONTINUED_STEPS_FIELD_NUMBER: builtins.int
     @property
     def actions(self) -> global___Matrix:
         """horizon rows of action_dim finite values, in robot units. Row 0 is for the observed moment."""
@@ -603,6 +638,15 @@ class Chunk(google.protobuf.message.Message):
     """As in DescribeResponse, for robots that balance themselves over replicas."""
     zero_filled: builtins.bool
     """pi0_fast's tokens ended early, and the recipe allows taking the rest as zeros."""
+    @property
+    def far_state(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The indices of state values that are far from the training data, but were served: those of
+        joints that barely moved in training, or any if the recipe has allow_far_state.
+        """
+    continued_steps: builtins.int
+    """How many of the first rows were made to follow the leftover. A robot that has executed more
+    than this must check that the chunk still continues its motion.
+    """
     def __init__(
         self,
         *,
@@ -612,9 +656,11 @@ class Chunk(google.protobuf.message.Message):
         timings: global___Timings | None = ...,
         robots: builtins.int = ...,
         zero_filled: builtins.bool = ...,
+        far_state: collections.abc.Iterable[builtins.int] | None = ...,
+        continued_steps: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["actions", b"actions", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "robots", b"robots", "timings", b"timings", "zero_filled", b"zero_filled"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "continued_steps", b"continued_steps", "far_state", b"far_state", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "robots", b"robots", "timings", b"timings", "zero_filled", b"zero_filled"]) -> None: ...
 
 global___Chunk = Chunk
 

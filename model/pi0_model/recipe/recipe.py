@@ -73,6 +73,7 @@ class Recipe:
     state_normalization: Normalization
     state_statistics: Statistics = Statistics()
     pin_constant_state: bool = True
+    allow_far_state: bool = False
 
     action_dim: int
     action_names: tuple[str, ...] = ()

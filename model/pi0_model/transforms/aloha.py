@@ -30,6 +30,13 @@ class Aloha:
         state[_GRIPPERS] = (np.arcsin(sine.clip(-1, 1)) - self.zero) / self.sensed_span
         return state
 
+    def state_to_robot(self, state: NDArray[Any]) -> NDArray[Any]:
+        state = _flipped(state)
+        along = _HORN * np.sin(state[..., _GRIPPERS] * self.sensed_span + self.zero)
+        finger = along + np.sqrt(along**2 - _HORN**2 + _LINK**2)
+        state[..., _GRIPPERS] = (finger - _FINGER_CLOSED) / (_FINGER_OPEN - _FINGER_CLOSED)
+        return state
+
     def actions_to_robot(self, actions: NDArray[Any]) -> NDArray[Any]:
         actions = _flipped(actions)
         angles = actions[:, _GRIPPERS] * self.commanded_span + self.zero

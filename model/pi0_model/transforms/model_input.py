@@ -38,7 +38,6 @@ class ModelInput:
     noise: Floats  # [horizon, action width]
     anchor: NDArray[Any]  # the state that relative actions start from
     guide: Guide | None = None
-    far_state: tuple[int, ...] = ()  # dimensions far outside the training range
     stop_token: int = 0  # for π0-FAST
 
     def counts(self, tokens_per_image: int) -> tuple[int, int]:

@@ -9,7 +9,6 @@ from pi0_model.recipe import STATISTICS_FOR, Normalization, Statistics, Style
 
 Floats = NDArray[np.float32]
 
-_FAR_DEVIATIONS, _FAR_HALF_RANGES = 8, 4  # from the middle
 _BLOWN_UP = 100
 
 
@@ -37,15 +36,6 @@ class Normalizer:
             return x
         scaled: NDArray[Any] = (x - self._origin) / self._divisor
         return scaled if self._mode == "mean_std" else 2 * scaled - 1
-
-    def far_dimensions(self, y: NDArray[Any]) -> tuple[int, ...]:
-        """Those of a normalised vector that are far outside the training range."""
-        if self._mode == "identity":
-            return ()
-        limit = _FAR_DEVIATIONS if self._mode == "mean_std" else _FAR_HALF_RANGES
-        return tuple(
-            i for i, value in enumerate(y.tolist()) if abs(value) > limit and not self._flat[i]
-        )
 
     def blown_up(self, y: NDArray[Any]) -> list[int]:
         """The dimensions with no spread in the statistics, in which normalised rows do move."""

@@ -25,7 +25,9 @@ class Prompts:
         recipe = self._recipe
         if (size := len(prompt.encode())) > MAX_PROMPT_BYTES:
             raise PromptError(f"the prompt has {size} bytes; the limit is {MAX_PROMPT_BYTES}")
-        tokens = self._whole(prompt or recipe.default_prompt or "", state)
+        if not prompt.strip() and recipe.default_prompt is not None:
+            prompt = recipe.default_prompt
+        tokens = self._whole(prompt, state)
         if len(tokens) > recipe.max_prompt_tokens and not recipe.truncate_prompt:
             counted = "prompt and state take" if self._has_state else "the prompt takes"
             raise PromptError(

@@ -15,6 +15,11 @@ class Guide(NamedTuple):
     target: Floats  # [horizon, action width], normalised
     weights: Floats  # [horizon]; in trained mode, 1 on the clamped rows
 
+    @property
+    def held_rows(self) -> int:
+        """How many of the first rows are held to the target with full weight."""
+        return int(np.count_nonzero(self.weights == 1))
+
 
 def make_guide(target: Floats, weights: Floats, horizon: int, width: int) -> Guide:
     guide = Guide(np.zeros((horizon, width), np.float32), np.zeros(horizon, np.float32))

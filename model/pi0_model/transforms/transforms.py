@@ -3,7 +3,7 @@
 This is the request path, so it is numpy: small torch operations stall in the intra-op pool.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from pi0_model.transforms.action_tokens import ActionTokenizer, Detokenizer
 from pi0_model.transforms.cameras import CameraSlots
 from pi0_model.transforms.model_input import Image, ModelInput
 from pi0_model.transforms.normalization import Floats, Normalizer, constant_dimensions
+from pi0_model.transforms.plausibility import Plausibility
 from pi0_model.transforms.prompts import Prompts
 from pi0_model.transforms.rtc import Guide, make_guide, step_weights
 from pi0_model.transforms.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class Transforms:
         self.cameras = CameraSlots(recipe.cameras)
         self.noise_shape = (recipe.action_horizon, sizes.action_width)
         self.sizes = sizes
+        self.plausibility = Plausibility(recipe)
         self._prompts = Prompts(recipe, tokenizer)
         self._detokenizer = action_tokenizer and Detokenizer(recipe, tokenizer, action_tokenizer)
         self._conversion = aloha.CONVERSIONS.get(recipe.robot_conversion)
@@ -84,9 +86,16 @@ class Transforms:
             noise=self._noise(noise, seed),
             anchor=anchor,
             guide=None if leftover is None else self._guide(leftover, delay, anchor),
-            far_state=self._state.far_dimensions(normalized),
             stop_token=(self._detokenizer and self._detokenizer.stop_token) or 0,
         )
+
+    def check_plausible(
+        self, cameras: Collection[str], state: Floats, prompt: str, item: ModelInput
+    ) -> list[int]:
+        """For serving, not training. Return the joints that are far from the training data."""
+        self.plausibility.check_cameras(cameras)
+        self.plausibility.check_prompt(prompt)
+        return self.plausibility.check_state(state, item.anchor)
 
     def decode(self, output: NDArray[Any]) -> tuple[Floats, bool]:
         """An engine's output to normalised actions, and whether some of them were made up."""
@@ -95,7 +104,9 @@ class Transforms:
     def finish(self, item: ModelInput, model_actions: Floats) -> Floats:
         """Normalised, padded actions to [horizon, action_dim] in robot units."""
         with np.errstate(all="ignore"):
-            actions = self._actions.to_robot(model_actions[:, : self.recipe.action_dim].copy())
+            normalized = model_actions[:, : self.recipe.action_dim]
+            actions = self._actions.to_robot(normalized.copy())
+            self.plausibility.check_actions(normalized, actions)
             if self._relative.size:
                 actions[:, self._relative] += item.anchor[self._relative]
             if self._conversion:
