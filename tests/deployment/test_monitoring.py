@@ -135,11 +135,7 @@ TROUBLES = {
     ),
     "Pi0RequestsRefused": ('pi0_refusals_total cause="state"', "0+120x30", {"cause": "state"}),
     "Pi0StatesOutOfRange": ("pi0_states_out_of_range_total", "0+12x30", {}),
-    "Pi0SlowEnginePath": (
-        'pi0_policy_info engine="eager; bfloat16 on cuda:0"',
-        "1+0x30",
-        {"engine": "eager; bfloat16 on cuda:0"},
-    ),
+    "Pi0SlowEnginePath": ("pi0_engine_fallback", "1+0x30", {}),
 }
 
 

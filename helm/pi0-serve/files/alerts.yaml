@@ -49,10 +49,10 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: A robot's state is far outside the training range. The log names it; check its units.
+          summary: A robot's state is far from the training data, but is served. The log names the robot.
       - alert: Pi0SlowEnginePath
-        expr: pi0_policy_info{job="pi0-serve", engine=~"eager.* on cuda.*"}
+        expr: pi0_engine_fallback{job="pi0-serve"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A GPU replica serves without compiled graphs. Its start-up log says why.
+          summary: A replica fell back to a slower path. Its start-up log says why.

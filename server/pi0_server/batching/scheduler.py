@@ -31,7 +31,7 @@ class Scheduler(Generic[T]):
         self._max_batch = max_batch
         self._waiting: dict[Hashable, Job[T]] = {}  # oldest first
         self._waiting_since: dict[Hashable, float] = {}
-        self._patient_served_at = -math.inf
+        self._unhurried_served_at = -math.inf
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -51,16 +51,18 @@ class Scheduler(Generic[T]):
         cameras, tokens = max(job.cameras for job in batch), max(job.tokens for job in batch)
         return self._cost(len(batch), cameras, tokens)
 
-    def peek(self, now: float, patient_limit: float = math.inf) -> list[Job[T]]:
+    def peek(self, now: float, longest_unhurried: float = math.inf) -> list[Job[T]]:
         """The batch that leaves the least lateness, and then clears the queue soonest.
 
-        Jobs with no deadline never stretch a batch past `patient_limit` seconds.
+        Jobs with no deadline never stretch a batch past `longest_unhurried` seconds.
         """
         if len(self._waiting) < 2:
             return list(self._waiting.values())
         due = {job: job.deadline for job in self._waiting.values()}
         if oldest := next((job for job in due if job.deadline == math.inf), None):
-            due[oldest] = max(self._waiting_since[oldest.robot], self._patient_served_at) + PATIENCE
+            due[oldest] = (
+                max(self._waiting_since[oldest.robot], self._unhurried_served_at) + PATIENCE
+            )
         order = sorted(due, key=due.__getitem__)[: _LOOKAHEAD * self._max_batch]
 
         def outcome(size: int) -> tuple[float, float, int]:
@@ -76,14 +78,14 @@ class Scheduler(Generic[T]):
             for size in range(1, min(len(order), self._max_batch) + 1)
             if size == 1
             or due[order[size - 1]] < math.inf
-            or self.seconds_for(order[:size]) <= patient_limit
+            or self.seconds_for(order[:size]) <= longest_unhurried
         ]
         return order[: min(sizes, key=outcome)]
 
-    def take(self, now: float, patient_limit: float = math.inf) -> list[Job[T]]:
-        batch = self.peek(now, patient_limit)
+    def take(self, now: float, longest_unhurried: float = math.inf) -> list[Job[T]]:
+        batch = self.peek(now, longest_unhurried)
         for job in batch:
             self.remove(job.robot)
             if job.deadline == math.inf:
-                self._patient_served_at = now
+                self._unhurried_served_at = now
         return batch

@@ -38,7 +38,7 @@ class OpenpiEndpoint:
     def _answer_http(self, connection: ServerConnection, request: Request) -> Response | None:
         if request.path.partition("?")[0] == "/healthz":
             try:
-                self._service.available_fleet()
+                self._service.available_pipeline()
             except EndStream as end:
                 return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{end.details}\n")
             return connection.respond(HTTPStatus.OK, "OK\n")
@@ -79,7 +79,7 @@ class OpenpiEndpoint:
                 await connection.close(code, end.details)
 
     async def _converse(self, connection: ServerConnection) -> None:
-        transforms = self._service.available_fleet().policy.transforms
+        transforms = self._service.available_pipeline().policy.transforms
         answered = asyncio.Event()
 
         async def messages() -> AsyncIterator[Any]:

@@ -10,8 +10,9 @@ from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
 from pi0_server.batching.admission import Needs
 from pi0_server.batching.dispatcher import Dispatcher
-from pi0_server.endpoints.stream import Caller, EndStream, Fleet, Parse, RobotStream, parse_protobuf
+from pi0_server.endpoints.stream import Caller, EndStream, Parse, RobotStream, parse_protobuf
 from pi0_server.monitoring.metrics import Metrics
+from pi0_server.policies.pipeline import Pipeline
 from pi0_server.policies.policy import MAX_STREAMS, Policy
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
@@ -22,14 +23,14 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class PolicyService:
     def __init__(self, metrics: Metrics, access: Access) -> None:
         self._metrics, self._access = metrics, access
-        self._fleet: Fleet | None = None
+        self._pipeline: Pipeline | None = None
         self._streams: set[RobotStream] = set()
         self._draining = False
         self.opened = asyncio.Event()
         metrics.streams.set_function(lambda: len(self._streams))
 
     def open(self, policy: Policy, dispatcher: Dispatcher) -> None:
-        fleet = self._fleet = Fleet(policy, dispatcher, self._metrics)
+        pipeline = self._pipeline = Pipeline(policy, dispatcher, self._metrics)
         metrics, recipe = self._metrics, policy.transforms.recipe
         half_chunk = recipe.action_horizon / 2 / (recipe.control_hz or 50)  # Controller's default
         cameras = len(recipe.model_cameras) + len(recipe.black_slots)
@@ -39,7 +40,7 @@ class PolicyService:
             robots, spare = dispatcher.admission.occupancy(usual, MAX_STREAMS)
             return robots / (robots + spare)
 
-        metrics.robots.set_function(lambda: len(fleet.joined))
+        metrics.robots.set_function(lambda: len(pipeline.joined))
         metrics.spare_robots.set_function(
             lambda: 0 if self._draining else dispatcher.admission.occupancy(usual, MAX_STREAMS)[1]
         )
@@ -47,6 +48,7 @@ class PolicyService:
         metrics.device_memory.set_function(policy.device_bytes)
         labels = ("policy", "fingerprint", "engine")
         metrics.policy.info({label: getattr(policy.description, label) for label in labels})
+        metrics.engine_fallback.set(policy.fallback is not None)
         self.opened.set()
 
     async def drain(self) -> None:
@@ -93,7 +95,7 @@ class PolicyService:
         parse: Parse = parse_protobuf,
     ) -> None:
         """One robot's requests, from either endpoint. Raises EndStream."""
-        stream = RobotStream(self.available_fleet(), caller, parse)
+        stream = RobotStream(self.available_pipeline(), caller, parse)
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
             raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
@@ -103,20 +105,20 @@ class PolicyService:
         finally:
             self._streams.discard(stream)
 
-    def available_fleet(self) -> Fleet:
-        if self._fleet is None or self._draining:
+    def available_pipeline(self) -> Pipeline:
+        if self._pipeline is None or self._draining:
             reason = "it is shutting down" if self._draining else "the policy is still loading"
             raise EndStream(grpc.StatusCode.UNAVAILABLE, reason)
-        return self._fleet
+        return self._pipeline
 
     async def _describe(self, _: bytes, context: Context) -> pb.DescribeResponse:
         try:
             self._identify(context)
-            fleet = self.available_fleet()
+            pipeline = self.available_pipeline()
         except EndStream as end:
             await context.abort(end.code, end.details)
-        description = pb.DescribeResponse(robots=len(fleet.joined))
-        description.MergeFrom(fleet.policy.description)
+        description = pb.DescribeResponse(robots=len(pipeline.joined))
+        description.MergeFrom(pipeline.policy.description)
         return description
 
     async def _infer(self, messages: AsyncIterator[bytes], context: Context) -> None:

@@ -2,7 +2,10 @@
 
 import json
 import logging
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
+
+log = logging.getLogger(__name__)
 
 _FIELDS = ("robot", "request", "peer", "holder", "cause")  # given as `extra`
 
@@ -25,6 +28,26 @@ class _Json(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line)
+
+
+@dataclass
+class RobotLog:
+    """Lines about one robot, with the fields that say which."""
+
+    robot: str
+    peer: str
+    holder: str
+    _causes: set[str] = field(default_factory=set)
+
+    def write(self, level: int, message: str, **fields: object) -> None:
+        who = {"robot": self.robot, "peer": self.peer, "holder": self.holder}
+        log.log(level, "%s", message, extra=who | fields)
+
+    def once(self, cause: str, message: str, request_id: int) -> None:
+        """A robot repeats its mistake on every request, so only the first is a warning."""
+        level = logging.DEBUG if cause in self._causes else logging.WARNING
+        self._causes.add(cause)
+        self.write(level, message, request=request_id, cause=cause)
 
 
 def configure(style: str, level: str) -> None:

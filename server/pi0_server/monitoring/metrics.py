@@ -29,6 +29,9 @@ class Metrics:
         ProcessCollector(namespace="pi0", registry=registry)
         self.ready = Gauge("pi0_ready", "1 while the policy is served.", registry=registry)
         self.policy = Info("pi0_policy", "The live checkpoint and engine.", registry=registry)
+        self.engine_fallback = Gauge(
+            "pi0_engine_fallback", "1 if a faster path failed at start-up.", registry=registry
+        )
         self.streams = Gauge("pi0_streams", "Open Infer streams.", registry=registry)
         self.robots = Gauge("pi0_robots", "Streams that have joined.", registry=registry)
         self.robots_refused = Counter(
@@ -52,7 +55,7 @@ class Metrics:
             "pi0_device_memory_bytes", "GPU memory that torch holds.", registry=registry
         )
         self.far_states = Counter(
-            "pi0_states_out_of_range", "States far outside the training range.", registry=registry
+            "pi0_states_out_of_range", "Served states far from training.", registry=registry
         )
         self._ticks = Counter("pi0_robot_ticks", "Moving robots' ticks.", registry=registry)
         self._starved_ticks = Counter(

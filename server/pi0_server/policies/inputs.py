@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,16 @@ from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput, Transforms
 from pi0_model.transforms.normalization import Floats
 from pi0_proto import policy_pb2 as pb
-from pi0_server.policies.policy import MAX_FRAME_PIXELS
 
 MAX_FRAMES = 64
+MAX_FRAME_PIXELS = 4096 * 4096
 _MAX_VALUES = 2**17  # above any state or chunk that a recipe allows
+
+
+class Observation(NamedTuple):
+    model_input: ModelInput
+    cameras: Collection[str]  # the keys of those that were sent
+    far_state: list[int]
 
 
 def is_quick(request: pb.InferRequest, side: int) -> bool:
@@ -32,8 +38,7 @@ def is_quick(request: pb.InferRequest, side: int) -> bool:
 
 def read_request(
     request: pb.InferRequest, transforms: Transforms, earlier_cameras: Collection[str]
-) -> tuple[ModelInput, Collection[str]]:
-    """Return the input, and the keys of the cameras in it."""
+) -> Observation:
     if len(request.frames) > MAX_FRAMES:
         raise ObservationError(f"{len(request.frames)} frames; the limit is {MAX_FRAMES}")
     cameras = transforms.cameras.match(frame.camera for frame in request.frames)
@@ -51,9 +56,10 @@ def read_request(
     by_pillow = recipe.image_resize == "pillow_bilinear" and not is_quick(
         request, recipe.image_size
     )
+    state = _read_floats(request.state, "the state")
     item = transforms.prepare(
         side_by_side(jobs, by_pillow),
-        _read_floats(request.state, "the state"),
+        state,
         request.prompt,
         noise=_read_matrix(request.noise, "the noise") if request.HasField("noise") else None,
         seed=request.seed if request.HasField("seed") else None,
@@ -62,7 +68,8 @@ def read_request(
         else None,
         delay=request.leftover.delay_steps,
     )
-    return item, cameras.keys()
+    far_state = transforms.check_plausible(cameras, state, request.prompt, item)
+    return Observation(item, cameras.keys(), far_state)
 
 
 def _read_floats(values: Sequence[float], what: str) -> Floats:

@@ -1,16 +1,20 @@
-"""A loaded policy, and how it describes itself."""
+"""A loaded policy: how it describes itself, reads a request and writes a chunk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from numpy.typing import NDArray
+
+from pi0_client.wire.requests import write_matrix
 from pi0_model.engine.interface import Runner
 from pi0_model.transforms import Transforms
 from pi0_model.transforms.prompts import MAX_PROMPT_BYTES
 from pi0_proto import policy_pb2 as pb
+from pi0_server.policies.inputs import MAX_FRAME_PIXELS, Observation, read_request
 
 MAX_MESSAGE_BYTES = 128 * 2**20  # five raw 4K frames
-MAX_FRAME_PIXELS = 4096 * 4096
 MAX_STREAMS = 1024
 MAX_REQUESTS_PER_SECOND = 1000
 
@@ -22,6 +26,30 @@ class Policy:
     fingerprint: str
     device_bytes: Callable[[], int] = int  # from any thread
     fallback: str | None = None  # why the engine is not on this device's fastest path
+
+    def infer(self, requests: Sequence[pb.InferRequest]) -> list[pb.Chunk]:
+        """One batch, with no server. A server queues each request between `read` and `write`."""
+        observations = [self.read(request) for request in requests]
+        outputs = self.engine.run([each.model_input for each in observations]).actions
+        chunks = [pb.Chunk() for _ in requests]
+        for chunk, observation, output in zip(chunks, observations, outputs, strict=True):
+            self.write(chunk, observation, output)
+        return chunks
+
+    def read(self, request: pb.InferRequest, earlier_cameras: Collection[str] = ()) -> Observation:
+        return read_request(request, self.transforms, earlier_cameras)
+
+    def write(self, chunk: pb.Chunk, observation: Observation, output: NDArray[Any]) -> None:
+        """`output` is the engine's, for this observation."""
+        transforms, item = self.transforms, observation.model_input
+        actions, chunk.zero_filled = transforms.decode(output)
+        write_matrix(chunk.actions, transforms.finish(item, actions))
+        chunk.fingerprint = self.fingerprint
+        chunk.continued_steps = item.guide.held_rows if item.guide else 0
+        chunk.far_state.extend(observation.far_state)
+        chunk.masked_cameras.extend(
+            c.key for c in transforms.recipe.model_cameras if c.key not in observation.cameras
+        )
 
     @cached_property
     def description(self) -> pb.DescribeResponse:
@@ -58,4 +86,10 @@ class Policy:
             ),
             engine=self.engine.name,
             rtc_mode=pb.RtcMode.Value(f"RTC_MODE_{recipe.rtc_mode.upper()}"),
+            state_ranges=_ranges(self.transforms.plausibility.state_ranges()),
+            action_ranges=_ranges(self.transforms.plausibility.action_ranges()),
         )
+
+
+def _ranges(ends: NDArray[Any] | None) -> list[pb.Range]:
+    return [] if ends is None else [pb.Range(low=low, high=high) for low, high in ends.T.tolist()]

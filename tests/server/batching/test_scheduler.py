@@ -33,7 +33,7 @@ def test_the_batch_follows_deadlines_and_measured_costs():
     assert next_batch(*[0.5] * 5) == [0, 1, 2, 3]  # 92 + 52 ms is less than a padded 147
     assert len(next_batch(*[0.0] * 16)) == 8  # all are late, so throughput is what helps
     assert next_batch(math.inf, 0.5) == [1, 0]
-    assert len(next_batch(*[math.inf] * 8, patient_limit=0.1)) == 4
+    assert len(next_batch(*[math.inf] * 8, longest_unhurried=0.1)) == 4
 
 
 @given(

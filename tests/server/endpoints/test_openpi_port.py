@@ -276,7 +276,7 @@ def test_no_message_causes_anything_but_a_refusal(key, value):
 def test_robots_of_both_protocols_share_a_batch_while_healthz_answers(servers):
     server, case = servers[LIBERO], reference.cases(LIBERO)["basic"]
     engine, message = server.engine, pack(observation_for(LIBERO))
-    dispatcher = server._service.available_fleet().dispatcher
+    dispatcher = server._service.available_pipeline().dispatcher
     with contextlib.ExitStack() as stack:
         first, *others = (stack.enter_context(robot_of(server)) for _ in range(3))
         stream = stack.enter_context(wire.open_stream(server.address))

@@ -35,12 +35,20 @@ def test_refusals_are_counted_by_cause_and_add_no_series(held, case):
     assert series(held) == before
 
 
-def test_degrees_for_radians_are_noticed(held, case):
-    with wire.open_stream(held.address) as stream:
+def test_far_states_that_are_served_are_counted(serve, make_policy, case):
+    policy = make_policy(recipe={"allow_far_state": True})
+    with serve(policy) as server, wire.open_stream(server.address) as stream:
         for scale, far in ((1, 0), (57.3, 1)):
-            wire.actions_of(stream.ask(wire.request_for(replace(case, state=case.state * scale))))
-            assert wire.metric(held, "pi0_states_out_of_range_total") == far
-    assert wire.metric(held, "pi0_engine_busy_seconds_total") > 0
+            response = stream.ask(wire.request_for(replace(case, state=case.state * scale)))
+            assert bool(response.chunk.far_state) == far
+            assert wire.metric(server, "pi0_states_out_of_range_total") == far
+        assert wire.metric(server, "pi0_engine_busy_seconds_total") > 0
+
+
+def test_a_fallback_to_a_slower_path_shows(server, serve, policy):
+    assert wire.metric(server, "pi0_engine_fallback") == 0
+    with serve(replace(policy, fallback="there is no C compiler")) as slower:
+        assert wire.metric(slower, "pi0_engine_fallback") == 1
 
 
 def test_a_robot_reports_its_starved_ticks_and_round_trips(held, case):
