@@ -135,6 +135,10 @@ class _ErrorCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The server failed, or the model's actions were not finite, wildly out of range, or no chunk."""
     ERROR_CODE_TOO_MANY_REQUESTS: _ErrorCode.ValueType  # 3
     """Past Limits.max_requests_per_second."""
+    ERROR_CODE_BUSY: _ErrorCode.ValueType  # 4
+    """The robots that have joined left no time for it. Ask again, or ask another replica. A stream
+    that joined with a rate never gets this.
+    """
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper): ...
 
@@ -145,6 +149,10 @@ ERROR_CODE_INFERENCE_FAILED: ErrorCode.ValueType  # 2
 """The server failed, or the model's actions were not finite, wildly out of range, or no chunk."""
 ERROR_CODE_TOO_MANY_REQUESTS: ErrorCode.ValueType  # 3
 """Past Limits.max_requests_per_second."""
+ERROR_CODE_BUSY: ErrorCode.ValueType  # 4
+"""The robots that have joined left no time for it. Ask again, or ask another replica. A stream
+that joined with a rate never gets this.
+"""
 global___ErrorCode = ErrorCode
 
 @typing_extensions.final
@@ -367,8 +375,8 @@ class InferRequest(google.protobuf.message.Message):
     def leftover(self) -> global___Leftover:
         """For real-time chunking: the new chunk continues these actions."""
     deadline_ms: builtins.float
-    """How long after this request arrives its response must leave. Earlier deadlines go first, and
-    a request with none goes last. A late chunk is still sent.
+    """How long after this request arrives its response must leave. Requests within a joined
+    robot's rate go first, and then all others, each by deadline. A late chunk is still sent.
     """
     @property
     def join(self) -> global___Join:
@@ -450,7 +458,8 @@ class Join(google.protobuf.message.Message):
     """A robot declares its needs, once, before its first observation. The server answers with Joined,
     and from then on also sends notices. If it could not keep this robot and those it already has
     on time, it ends the stream with RESOURCE_EXHAUSTED instead; if its engine is stuck, with
-    UNAVAILABLE.
+    UNAVAILABLE. A reservation that is not used expires. The next request then takes it again, or
+    ends the stream with RESOURCE_EXHAUSTED if the robot no longer fits.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -460,14 +469,16 @@ class Join(google.protobuf.message.Message):
     CAMERAS_FIELD_NUMBER: builtins.int
     ROBOT_ID_FIELD_NUMBER: builtins.int
     requests_per_second: builtins.float
-    """0 for a robot that stops while it waits. It reserves nothing, and is always admitted."""
+    """0 for a robot that stops while it waits. It reserves nothing, and is always admitted. Past a
+    burst of three, requests beyond this rate wait for spare time, or until the rate allows them.
+    """
     deadline_ms: builtins.float
-    """The deadline that its requests will usually have."""
+    """The deadline that its requests will usually have. 0 means the time between two requests."""
     cameras: builtins.int
     """How many cameras it will send."""
     robot_id: builtins.str
-    """Random, and kept across reconnections. Streams that share one reserve capacity once, so that a
-    robot is not locked out by its own dead stream.
+    """Random, and kept across reconnections. A join takes over the reservation of an older stream
+    with the same id, so that a robot is not locked out by its own dead stream.
     """
     def __init__(
         self,
