@@ -9,14 +9,13 @@ import torch
 
 from pi0_model.backends import compiled, onednn
 from pi0_model.backends.backend import Target
-from pi0_model.backends.triton.backend import Triton
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine.made_up import made_up_input
 from pi0_model.engine.paths import paths
 from pi0_model.engine.startup import start_engine
 from pi0_model.errors import SetupError
 from pi0_model.sampling.flow import Sampler
-from testkit import reference
+from testkit import full_size, reference
 
 
 @pytest.fixture(scope="module")
@@ -76,10 +75,10 @@ def test_weights_that_are_handed_over_are_never_held_twice(demo, wrong, monkeypa
         (False, ["CUDA graphs", "eager"]),
     ],
 )
-def test_a_gpus_paths(demo, compile, names, monkeypatch):
-    monkeypatch.setattr(Triton, "suits", lambda *_: True)
-    target = Target(demo.sizes, torch.device("cuda"), torch.bfloat16)
-    assert [plan.name for plan in paths(target, demo.recipe, compile, fp8=False)] == names
+def test_a_gpus_paths(compile, names):
+    checkpoint = full_size.in_memory("pi0", "meta")
+    target = Target(checkpoint.sizes, torch.device("cuda"), torch.bfloat16)
+    assert [plan.name for plan in paths(target, checkpoint.recipe, compile, fp8=False)] == names
 
 
 def test_a_missing_compiler_or_header_is_named_with_its_package(demo, monkeypatch, tmp_path):

@@ -1,6 +1,5 @@
 """The kernels as a backend. Triton is imported late, since only a CUDA build of torch has it."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,19 +9,14 @@ import torch
 
 from pi0_model.backends.backend import Backend, Choice, Stage, Target
 from pi0_model.network.ops import Ops
+from pi0_model.network.sizes import ModelSizes
 
 
 class Triton(Backend):
     compiles = True
 
     def suits(self, target: Target) -> bool:
-        if not (target.on_gpu and target.dtype == torch.bfloat16):
-            return False
-        if not importlib.util.find_spec("triton"):
-            return False
-        from pi0_model.backends.triton import tiles
-
-        return tiles.supports(target.sizes)
+        return target.on_gpu and target.dtype == torch.bfloat16 and _fits_tiles(target.sizes)
 
     def ops(self, below: Ops, target: Target, choice: Choice) -> Ops:
         from pi0_model.backends.triton import launch, tiles
@@ -46,3 +40,13 @@ class Triton(Backend):
         from triton.runtime.errors import OutOfResources
 
         return isinstance(error, OutOfResources)
+
+
+def _fits_tiles(sizes: ModelSizes) -> bool:
+    gemmas = [gemma for gemma in (sizes.language, sizes.expert) if gemma]
+    powers_of_two = [n for gemma in gemmas for n in (gemma.width, gemma.head_dim)]
+    multiples = (*powers_of_two, *(gemma.mlp_width for gemma in gemmas), sizes.action_width)
+    heads = sizes.language.heads
+    return all(n.bit_count() == 1 for n in (*powers_of_two, heads)) and all(
+        n % 16 == 0 for n in multiples
+    )

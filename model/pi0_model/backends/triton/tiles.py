@@ -5,7 +5,6 @@ GPU since Ampere has."""
 from typing import Any
 
 from pi0_model.backends.triton.launch import Tile
-from pi0_model.network.sizes import ModelSizes
 
 Tiling = Tile | tuple[Tile, Tile]
 Candidates = dict[str, list[Tiling]]
@@ -16,16 +15,6 @@ def tiling_from(numbers: tuple[Any, ...]) -> Tiling:
     if isinstance(numbers[0], int):
         return Tile(*numbers)
     return Tile(*numbers[0]), Tile(*numbers[1])
-
-
-def supports(sizes: ModelSizes) -> bool:
-    gemmas = [gemma for gemma in (sizes.language, sizes.expert) if gemma]
-    powers_of_two = [n for gemma in gemmas for n in (gemma.width, gemma.head_dim)]
-    multiples = (*powers_of_two, *(gemma.mlp_width for gemma in gemmas), sizes.action_width)
-    heads = sizes.language.heads
-    return all(n.bit_count() == 1 for n in (*powers_of_two, heads)) and all(
-        n % 16 == 0 for n in multiples
-    )
 
 
 def for_expert(batch: int) -> Candidates:
