@@ -5,7 +5,8 @@ from functools import partial
 
 import torch.nn.functional as F
 
-from pi0_model.backends.backend import Backend
+from pi0_model.backends.backend import STAGES, Backend
+from pi0_model.engine.plan import Plan
 from pi0_model.network import ops
 
 
@@ -19,6 +20,15 @@ class Float32Sums(Backend):
             close_branch=partial(ops.close_branch, linear=_linear),
             vision_close_branch=partial(ops.vision_close_branch, linear=_linear),
         )
+
+
+def like_the_kernels(sizes, fp8, **more):
+    """It needs Float32Sums in the registry, as "sums". `more` adds a backend to a stage."""
+    backends = dict.fromkeys(STAGES, ("sums",))
+    if fp8:
+        stages = ["prefix"] if sizes.expert else ["prefix", "denoise"]
+        backends |= dict.fromkeys(stages, ("sums", "fp8"))
+    return Plan("emulated", backends | {stage: (*backends[stage], more[stage]) for stage in more})
 
 
 def _linear(*tensors):

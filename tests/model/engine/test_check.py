@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pi0_model.backends.backend import STAGES, Backend
+from pi0_model.backends.backend import Backend
 from pi0_model.backends.registry import BACKENDS
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine import startup
@@ -13,12 +13,11 @@ from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.check import Check
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.made_up import made_up_input
-from pi0_model.engine.plan import Plan
 from pi0_model.engine.startup import start_engine
 from pi0_model.engine.workspace import workspace_for
 from pi0_model.errors import SetupError
 from testkit import reference
-from testkit.float32_sums import Float32Sums
+from testkit.float32_sums import Float32Sums, like_the_kernels
 
 CPU = torch.device("cpu")
 
@@ -38,18 +37,11 @@ def float32_sums(monkeypatch):
     monkeypatch.setitem(BACKENDS, "sums", Float32Sums())
 
 
-def like_the_kernels(model, fp8, **more):
-    """`more` adds a backend to a stage."""
-    backends = dict.fromkeys(STAGES, ("sums",))
-    if fp8:
-        stages = ["prefix"] if model.sizes.expert else ["prefix", "denoise"]
-        backends |= dict.fromkeys(stages, ("sums", "fp8"))
-    return Plan("tried", backends | {stage: (*backends[stage], more[stage]) for stage in more})
-
-
 def test_the_demo_passes_for_each_of_200_seeds_in_bfloat16_and_fp8(policies):
     model, recipe = policies["demo"]
-    engines = [start_engine(model, recipe, plan=like_the_kernels(model, f)) for f in (False, True)]
+    engines = [
+        start_engine(model, recipe, plan=like_the_kernels(model.sizes, f)) for f in (False, True)
+    ]
     for seed in range(200):
         check = Check(model, recipe, Buckets.covering(recipe, 1), every_bucket=True, seed=seed)
         rounded, quantized = (check.warm_and_verify(engine) for engine in engines)
@@ -76,9 +68,8 @@ class SwappedRows(Backend):
 
 def skip_a_layer(tower):
     def plant(workspace):
-        blocks = getattr(workspace.sampler.model, tower).blocks
-        skipped = blocks[-1].out, blocks[-1].down
-        for layer in skipped:
+        block = getattr(workspace.sampler.model, tower).blocks[-1]
+        for layer in (block.out, block.down):
             for part in layer.weight if isinstance(layer.weight, tuple) else [layer.weight]:
                 part.zero_()
 
@@ -103,11 +94,9 @@ def swapped_outputs(workspace):
     workspace.outputs = lambda count: outputs(count)[::-1].copy()
 
 
-def euler(change):
-    def plant(workspace):
-        workspace.sampler._steps = change(workspace.sampler._steps)
-
-    return plant
+def late_euler_times(workspace):
+    steps = workspace.sampler._steps
+    workspace.sampler._steps = [steps[0], *steps[:-1]]
 
 
 def longer_euler_steps(workspace):
@@ -133,7 +122,7 @@ IN_A_FLOW = {
     "stale state": stale_state,
     "longer Euler steps": longer_euler_steps,
     "no last Euler step": no_last_euler_step,
-    "Euler times one step late": euler(lambda steps: [steps[0], *steps[:-1]]),
+    "Euler times one step late": late_euler_times,
 }
 
 
@@ -151,7 +140,7 @@ def test_a_fault_in_the_engine_is_refused(policies, policy, fault, fp8, monkeypa
     monkeypatch.setattr(startup, "workspace_for", faulty)
     model, recipe = policies[policy]
     with pytest.raises(SetupError, match="differs from the plain one"):
-        start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model, fp8))
+        start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model.sizes, fp8))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -161,7 +150,7 @@ def test_a_fault_in_the_engine_is_refused(policies, policy, fault, fp8, monkeypa
 def test_a_fault_in_a_kernel_is_refused(policies, policy, fault, stage, fp8, monkeypatch):
     monkeypatch.setitem(BACKENDS, "faulty", fault())
     model, recipe = policies[policy]
-    plan = like_the_kernels(model, fp8, **{stage: "faulty"})
+    plan = like_the_kernels(model.sizes, fp8, **{stage: "faulty"})
     with pytest.raises(SetupError, match=r"differs (from the plain one|with its padding)"):
         start_engine(model, recipe, max_batch=2, plan=plan)
 
@@ -170,7 +159,7 @@ def test_a_fault_in_a_kernel_is_refused(policies, policy, fault, stage, fp8, mon
 @pytest.mark.parametrize("policy", ["demo", "fast"])
 def test_the_same_start_with_no_fault_passes_and_leaves_nothing_forced(policies, policy, fp8):
     model, recipe = policies[policy]
-    engine = start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model, fp8))
+    engine = start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model.sizes, fp8))
     items = [made_up_input(recipe, model.sizes, 2, 9, seed) for seed in (1, 2)]
     unchecked = Engine(
         workspace_for(engine.workspace.sampler.model, recipe, engine.buckets.largest_first()[0]),

@@ -1,4 +1,4 @@
-"""The checks of `python -m benchmarks.gpu`. At full size they need a GPU with about 32 GiB."""
+"""The checks of `python -m benchmarks.gpu`. The full-size ones hold the model twice."""
 
 import pytest
 import torch

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,9 +17,12 @@ import torch
 from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pi0_model.engine.plan import Plan, Tuned
+from pi0_model.engine.startup import start_engine
 from pi0_model.network import ops
 from pi0_model.network.gemma import Block, Span, rope_frequencies, rope_table
 from pi0_model.network.sizes import GemmaSizes
+from testkit import reference
 
 if torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ:
     # The interpreter is set for the whole process, and would replace the GPU tests' kernels too.
@@ -115,6 +119,17 @@ def test_close_branch(splits, adaptive, per_row):
 def test_project():
     arguments = torch.randn(2, 11, WIDTH), torch.randn(48, WIDTH), torch.randn(48)
     close(launch.project(Tile(16, 32, 32, 2), *arguments), ops.PLAIN.project(*arguments))
+
+
+def test_an_engine_of_kernels_passes_the_start_up_check():
+    checkpoint = reference.open_reference("lerobot_pi0", num_steps=1, max_prompt_tokens=16)
+    recipe = replace(checkpoint.recipe, cameras=checkpoint.recipe.cameras[:1])
+    first_tiles = {op: options[0] for op, options in tiles.for_expert(1).items()}
+    plan = Plan(
+        "kernels", {"denoise": ("triton",)}, tuned=(Tuned("denoise", 1, "triton", first_tiles),)
+    )
+    model, _ = checkpoint.load_model(torch.device("cpu"), torch.float32)
+    assert start_engine(model, recipe, plan=Plan.from_json(plan.to_json())).plan == plan
 
 
 @pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (89, 99), (90, 227), (110, 227)])
