@@ -1,5 +1,6 @@
 """`pi0-serve`, the demo and the benchmarks' rehearsal, as processes."""
 
+import re
 import subprocess
 import sys
 
@@ -35,15 +36,21 @@ def test_settings_logs_and_a_clean_stop_whatever_transformers_is_installed(tmp_p
     assert "loading weights: 100%" in server.log and "warming up" in server.log
 
 
-def test_check_prints_the_recipe_with_its_origins():
+def test_check_leads_with_the_robots_side_and_prints_the_served_fingerprint(make_policy):
     result = run(*COMMAND, *PI0, "--check", "--num-steps", "4")
     assert result.returncode == 0
-    rows = {
-        line.split()[0]: " ".join(line.split()[1:]) for line in result.stdout.splitlines() if line
+    sent, returned, assumed, known, files = (
+        [" ".join(line.split()) for line in section.splitlines()]
+        for section in result.stdout.split("\n\n")
+    )
+    assert "state 14 values in the training data's units" in sent
+    assert returned[1].startswith("actions 50 steps of 14 values")
+    assert "vision_heads 16 (assumed)" in assumed
+    assert {"action_horizon 50 (read from config.json)", "num_steps 4 (set by --num-steps)"} < {
+        *known
     }
-    assert rows["action_horizon"] == "50 (read from config.json)"
-    assert rows["num_steps"] == "4 (set by --num-steps)"
-    assert rows["truncate_prompt"] == "false (assumed)"
+    assert f"fingerprint {make_policy(num_steps=4).fingerprint}" in files
+    assert not re.search("max_decoding_steps|state_in_prompt|robot_conversion", result.stdout)
 
 
 def assert_one_message(result, cause):
@@ -83,6 +90,7 @@ def test_a_second_server_cannot_share_the_port(server):
 
 def test_the_gpu_check_needs_no_server_dependency():
     hide = "import sys; sys.modules.update(pydantic=None, pi0_server=None, tensorstore=None)"
+    hide += "; sys.modules.update(xxhash=None, zstandard=None)"
     start = f"{hide}; from benchmarks import gpu; gpu.main()"
     result = run(sys.executable, "-c", start, "--device", "cpu", "--tiny")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,15 +1,14 @@
 """From a checkpoint's name to a recipe, a tokenizer and weights that are known to fit."""
 
-import hashlib
-import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pi0_model.checkpoint import saved
+from pi0_model.checkpoint.fingerprint import fingerprint
 from pi0_model.checkpoint.layout import infer_sizes
 from pi0_model.checkpoint.lerobot import peft
 from pi0_model.checkpoint.lerobot import reader as lerobot
@@ -41,16 +40,10 @@ class Checkpoint:
         return Transforms(self.recipe, self.sizes, self.tokenizer, self.action_tokenizer)
 
     def load_model(self, device: torch.device, dtype: torch.dtype) -> tuple[Model, str]:
-        """Return the model, and a fingerprint of the weights and recipe."""
+        """Return the model, and a fingerprint of everything that decides its actions."""
         model, digest = build_model(self.sizes, self.tensors, device, dtype)
-        # Defaults are left out, so that a release that adds a field keeps the fingerprints.
-        defaults = {field.name: field.default for field in fields(Recipe)}
-        chosen = {
-            k: v for k, v in asdict(self.recipe).items() if getattr(self.recipe, k) != defaults[k]
-        }
-        digest += json.dumps(chosen, sort_keys=True).encode()
-        digest += self.action_tokenizer.digest if self.action_tokenizer else b""
-        return model, hashlib.sha256(digest).hexdigest()[:16]
+        tokenizers = self.tokenizer, self.action_tokenizer
+        return model, fingerprint(digest, self.sizes, self.recipe, *tokenizers)
 
 
 def open_checkpoint(
@@ -64,10 +57,10 @@ def open_checkpoint(
     """`extras` are the fields of `Extras`."""
     source = str(source)
     given = Extras(**{name: str(value) for name, value in extras.items() if value is not None})
-    named, folder = sources.locate(source, given.bucket_credentials)
+    *above, folder = sources.locate(source, given.bucket_credentials)
     own_recipe = None if recipe_file is None else Path(recipe_file).expanduser()
     draft = Draft()
-    for file in filter(None, (sources.find_recipe(named, folder, own_recipe), own_recipe)):
+    for file in filter(None, (sources.find_recipe(above, folder, own_recipe), own_recipe)):
         draft.override_from(file)
     if num_steps is not None:
         draft.override("num_steps", num_steps, "--num-steps")
@@ -96,8 +89,10 @@ def open_checkpoint(
 def _read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
     is_ours = (folder / sources.SAVED_WEIGHTS).exists()
     is_openpi = not is_ours and openpi.wrote(folder)
-    if not is_openpi and (draft.get("openpi_config") or extras.norm_stats):
-        raise SetupError(f"--config and --norm-stats are for openpi checkpoints; {folder} is none")
+    if not is_openpi and draft.get("openpi_config"):
+        raise SetupError(f"--config is for openpi checkpoints; {folder} is none")
+    if is_ours and extras.norm_stats:
+        raise SetupError(f"--norm-stats does not apply: {folder} has its statistics in its recipe")
     if draft.overridden("lora_scale") and not is_openpi:
         raise SetupError(f"lora_scale is for openpi checkpoints; {folder} is none")
     if extras.base_checkpoint and not (folder / peft.CONFIG).exists():
@@ -117,5 +112,8 @@ def _check_recipe_fits(recipe: Recipe, sizes: ModelSizes) -> None:
         raise SetupError(
             f"action_dim is {recipe.action_dim}; the weights give {sizes.action_width}"
         )
-    if recipe.policy == "pi0" and recipe.state_dim > sizes.state_width:
-        raise SetupError(f"state_dim is {recipe.state_dim}; the weights take {sizes.state_width}")
+    if recipe.policy == "pi0" and recipe.selected_dim > sizes.state_width:
+        raise SetupError(
+            f"the state has {recipe.selected_dim} values (state_dim, or those in state_indices); "
+            f"the weights take {sizes.state_width}"
+        )

@@ -1,12 +1,25 @@
 """What the readers take and give."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pi0_model.errors import SetupError
 from pi0_model.recipe import Recipe
+
+# A piece this small stays in the processor's cache. The fingerprint depends on the number.
+PIECE_VALUES = 2**20
+
+
+class LowRank(NamedTuple):
+    """A LoRA update: scale * left @ right."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
 
 
 class Piece(NamedTuple):
@@ -14,7 +27,34 @@ class Piece(NamedTuple):
 
     read: Callable[[], Tensor]
     place: Callable[[Tensor], Tensor] = Tensor.detach  # the view of the tensor that it fills
+    lora: Callable[[], LowRank] | None = None  # to add to what is read
+    lane: Hashable = None  # one thread reads the pieces that share a lane
     order: tuple[Any, ...] = ()
+
+
+def row_spans(rows: slice, row_values: int) -> list[slice]:
+    """`rows`, cut into pieces."""
+    step = max(1, PIECE_VALUES // max(1, row_values))
+    return [slice(i, min(i + step, rows.stop)) for i in range(rows.start, rows.stop, step)]
+
+
+class FileVersion:
+    """Training may save over a checkpoint that is being loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._first = self._current()
+
+    def check(self) -> None:
+        if self._current() != self._first:
+            raise SetupError(f"{self._path} changed while it was being read; start again")
+
+    def _current(self) -> tuple[int, ...] | None:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 @dataclass(frozen=True)

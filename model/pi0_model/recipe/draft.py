@@ -44,6 +44,15 @@ class Draft:
     def get(self, name: str) -> Any:
         return (self._values | self._overrides).get(name)
 
+    @property
+    def selected_dim(self) -> int:
+        """This and `model_sees_state` are as in `Recipe`, from the values so far."""
+        return len(self.get("state_indices") or ()) or self.get("state_dim") or 0
+
+    @property
+    def model_sees_state(self) -> bool:
+        return self.get("policy") == "pi0" or self.get("state_in_prompt") is not False
+
     def set(self, how: Literal["read", "preset"], origin: str, **values: Any) -> None:
         for name, value in values.items():
             self._values[name] = convert(value, _FIELDS[name], f"{origin}: {name}")
@@ -61,13 +70,3 @@ class Draft:
 def recipe_json(recipe: Recipe) -> str:
     """A recipe file that sets every field."""
     return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(recipe)})
-
-
-def recipe_table(recipe: Recipe, origins: dict[str, str]) -> str:
-    values = dataclasses.asdict(
-        recipe, dict_factory=lambda items: {k: v for k, v in items if v is not None}
-    )
-    return "\n".join(
-        f"{name:<25}{json.dumps(values.get(name), ensure_ascii=False):<12}  ({origins[name]})"
-        for name in _FIELDS
-    )

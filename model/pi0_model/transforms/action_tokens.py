@@ -3,8 +3,7 @@
 Only the action tokenizer's data files are read; its code is never run.
 """
 
-import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +26,7 @@ class ActionTokenizer:
     bpe: tokenizers.Tokenizer
     scale: float
     min_token: int
-
-    @property
-    def digest(self) -> bytes:
-        pieces = sorted(self.bpe.get_vocab().items())
-        return hashlib.sha256(repr((pieces, self.scale, self.min_token)).encode()).digest()
+    content: bytes = field(repr=False)  # its tokenizer.json
 
 
 def load_action_tokenizer(folder: Path) -> ActionTokenizer:
@@ -50,12 +45,13 @@ def load_action_tokenizer(folder: Path) -> ActionTokenizer:
     if scale <= 0:
         raise SetupError(f"{folder / SETTINGS_FILE}: scale must be positive, not {scale}")
     try:
-        bpe = tokenizers.Tokenizer.from_file(str(file))
+        content = file.read_bytes()
+        bpe = tokenizers.Tokenizer.from_buffer(content)
     except Exception as error:  # tokenizers raises the base class
         raise SetupError(f"{file} is not a usable tokenizer: {error}") from error
     if not isinstance(bpe.decoder, tokenizers.decoders.ByteLevel):
         raise SetupError(f"{file} is not FAST's byte-level BPE")
-    return ActionTokenizer(folder, bpe, scale, min_token)
+    return ActionTokenizer(folder, bpe, scale, min_token, content)
 
 
 class Detokenizer:
@@ -76,16 +72,20 @@ class Detokenizer:
         """Return [horizon, action_dim], and whether missing coefficients were taken as zero."""
         recipe, tokenizer = self._recipe, self._actions
         text = tokenizer.bpe.decode(self._action_ids(generated.tolist()), False)
+        coefficients = np.zeros((recipe.action_horizon, recipe.action_dim))
+        if recipe.truncate_long_chunks:
+            text = text[: coefficients.size]
         if "\ufffd" in text:
             raise UndecodableError("they hold a broken character")
-        coefficients = np.zeros((recipe.action_horizon, recipe.action_dim))
         is_short = len(text) < coefficients.size
-        if not 0 < len(text) <= coefficients.size or (
-            is_short and not recipe.zero_fill_short_chunks
+        if len(text) != coefficients.size and not (
+            text and is_short and recipe.zero_fill_short_chunks
         ):
+            option = "zero_fill_short_chunks" if is_short else "truncate_long_chunks"
             raise UndecodableError(
                 f"they give {len(text)} coefficients, where {recipe.action_horizon} steps of "
                 f"{recipe.action_dim} take {coefficients.size}"
+                + (f'. The recipe {{"{option}": true}} serves them as LeRobot does' if text else "")
             )
         coefficients.flat[: len(text)] = [
             ord(character) + tokenizer.min_token for character in text

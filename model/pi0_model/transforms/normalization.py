@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_model.recipe import STATISTICS_FOR, Normalization, Statistics, Style
+from pi0_model.recipe import STATISTICS_FOR, Normalization, Recipe, Statistics, Style
 
 Floats = NDArray[np.float32]
 
 _BLOWN_UP = 100
+# openpi's quantiles come from a histogram, and its deviations from float32 sums of squares. For a
+# constant they are off by up to these parts of its value.
+_QUANTILE_ROUNDING, _DEVIATION_ROUNDING = 1e-6, 5e-3
 
 
 class Normalizer:
@@ -59,6 +62,13 @@ class Normalizer:
         return inverse
 
 
+def pinned_state(recipe: Recipe) -> dict[int, float]:
+    """The selected entries whose training value the model is shown, whatever a robot sends."""
+    is_normalized = recipe.model_sees_state and recipe.state_normalization != "identity"
+    pins = recipe.pin_constant_state and is_normalized and not recipe.raw_units
+    return constant_dimensions(recipe.state_statistics) if pins else {}
+
+
 def constant_dimensions(statistics: Statistics) -> dict[int, float]:
     """The dimensions that never moved in training, with the value that each had."""
     constant: dict[int, float] = {}
@@ -67,4 +77,12 @@ def constant_dimensions(statistics: Statistics) -> dict[int, float]:
     # Rounding in a running variance can leave a constant dimension a small deviation.
     if statistics.min and statistics.max:
         constant |= {i: low for i, low in enumerate(statistics.min) if low == statistics.max[i]}
+    elif statistics.q01 and statistics.q99 and statistics.std:
+        # Equal quantiles alone do not tell: a gripper may be shut for 99% of the data.
+        columns = zip(statistics.q01, statistics.q99, statistics.std, strict=True)
+        constant |= {
+            i: low
+            for i, (low, high, std) in enumerate(columns)
+            if high - low <= _QUANTILE_ROUNDING * abs(low) and std <= _DEVIATION_ROUNDING * abs(low)
+        }
     return constant

@@ -12,11 +12,13 @@ from pi0_model.transforms import aloha
 from pi0_model.transforms.normalization import constant_dimensions
 from pi0_model.transforms.ranges import TrainingRange, Values
 
+# Far larger values overflow inside the network's norms, which then give a quiet zero.
+STATE_LIMIT = 1e12
 _MOST_NAMED = 8  # joints in one message
 
 
 class Plausibility:
-    """The statistics describe states after the robot's conversion, and actions before it."""
+    """The statistics describe states after selection and conversion, and actions before it."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -25,17 +27,23 @@ class Plausibility:
             None if recipe.raw_units else TrainingRange.of(statistics)
             for statistics in (recipe.state_statistics, recipe.action_statistics)
         )
+        self._selected = list(recipe.state_indices or range(recipe.state_dim))
         # The model is shown a pinned joint's training value, whatever the robot sends.
-        self._reaches_model = np.ones(recipe.state_dim, bool)
+        self._reaches_model = np.ones(recipe.selected_dim, bool)
         if recipe.pin_constant_state:
             self._reaches_model[list(constant_dimensions(recipe.state_statistics))] = False
 
     def state_ranges(self) -> Values | None:
         """[2, state_dim] in the robot's units: the lows, then the highs."""
-        if self._states is None:
+        if self._states is None or not self._recipe.reads_state:
             return None
         ends = np.stack([self._states.low, self._states.high])
-        return np.sort(self._conversion.state_to_robot(ends), 0) if self._conversion else ends
+        if self._conversion:
+            ends = np.sort(self._conversion.state_to_robot(ends), 0)
+        # An entry that is not selected may have any value.
+        as_sent = np.outer((-STATE_LIMIT, STATE_LIMIT), np.ones(self._recipe.state_dim))
+        as_sent[:, self._selected] = ends
+        return as_sent
 
     def action_ranges(self) -> Values | None:
         """Likewise. A relative action is a target for its joint, so it has that joint's range."""
@@ -65,18 +73,19 @@ class Plausibility:
     def check_state(self, sent: NDArray[Any], converted: NDArray[Any]) -> list[int]:
         """Return the joints that are far from the training data, if the state can be served."""
         trained = self._states
-        if trained is None:
+        if trained is None or not self._recipe.reads_state:
             return []
         wrong = trained.is_impossible(converted) | trained.is_radians_for_degrees(converted)
         wrong &= self._reaches_model
         if wrong.any() and not self._recipe.allow_far_state:
-            found = _compared(wrong, self._recipe.state_names, sent, self.state_ranges())
+            joints = self._sent_indices(wrong)
+            found = _compared(joints, self._recipe.state_names, sent, self.state_ranges())
             raise StateError(
                 f"the state is far outside the training data: {found}. Check its units (radians, "
                 "degrees or servo ticks) and the order of its joints, or serve with the recipe "
                 '{"allow_far_state": true}'
             )
-        return np.flatnonzero(wrong | trained.is_far(converted)).tolist()
+        return self._sent_indices(wrong | trained.is_far(converted))
 
     def check_actions(self, normalized: NDArray[Any], unnormalized: NDArray[Any]) -> None:
         """Both are [horizon, action_dim], and still relative where the recipe says so."""
@@ -86,17 +95,18 @@ class Plausibility:
         wild = (np.abs(normalized) > limit) & trained.is_impossible(unnormalized)
         if wild.any():
             row, ends = wild.any(1).argmax(), np.stack([trained.low, trained.high])
-            found = _compared(wild[row], self._recipe.action_names, unnormalized[row], ends)
+            joints = np.flatnonzero(wild[row]).tolist()
+            found = _compared(joints, self._recipe.action_names, unnormalized[row], ends)
             raise InferenceError(
                 f"the model's actions are wildly outside the training data: {found}. The recipe's "
                 f"max_normalized_action is {limit:g}"
             )
 
+    def _sent_indices(self, chosen: NDArray[np.bool_]) -> list[int]:
+        return sorted({self._selected[i] for i in np.flatnonzero(chosen).tolist()})
 
-def _compared(
-    chosen: NDArray[np.bool_], names: Sequence[str], values: NDArray[Any], ranges: Any
-) -> str:
-    joints = np.flatnonzero(chosen).tolist()
+
+def _compared(joints: list[int], names: Sequence[str], values: NDArray[Any], ranges: Any) -> str:
     lines = [
         f"{repr(names[i]) if names else f'joint {i}'} is {values[i]:.4g}, but was "
         f"{ranges[0, i]:.4g} to {ranges[1, i]:.4g}"

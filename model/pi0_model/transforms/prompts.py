@@ -18,7 +18,6 @@ class Prompts:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
         self._recipe, self._vocabulary = recipe, tokenizer.vocabulary
         self._encode = lru_cache(256)(tokenizer.encode)  # a robot repeats its prompt
-        self._has_state = recipe.policy != "pi0" and recipe.state_in_prompt
 
     def tokenize(self, prompt: str, state: NDArray[Any]) -> NDArray[np.int64]:
         """`state` is normalised."""
@@ -29,7 +28,7 @@ class Prompts:
             prompt = recipe.default_prompt
         tokens = self._whole(prompt, state)
         if len(tokens) > recipe.max_prompt_tokens and not recipe.truncate_prompt:
-            counted = "prompt and state take" if self._has_state else "the prompt takes"
+            counted = "prompt and state take" if recipe.prompt_has_state else "the prompt takes"
             raise PromptError(
                 f"{counted} {len(tokens)} tokens; the limit is {recipe.max_prompt_tokens}. Shorten "
                 'the prompt, or serve with the recipe {"truncate_prompt": true} to cut off the end'
@@ -46,7 +45,7 @@ class Prompts:
             return self._encode(prompt if prompt.endswith("\n") else prompt + "\n")
         task = prompt.strip().replace("_", " ")
         task = task.lower() if is_fast and is_openpi else task.replace("\n", " ")
-        if not self._has_state:
+        if not recipe.prompt_has_state:
             return self._encode(task) + self._encode("\n")[1:]
         # openpi's transforms pad before normalising, where a range of nothing maps to -1.
         filler = -1 if is_openpi and recipe.state_normalization == "quantiles" else 0

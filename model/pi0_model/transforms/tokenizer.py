@@ -1,7 +1,7 @@
 """The text tokenizer: a SentencePiece model or a Hugging Face tokenizer.json."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import sentencepiece
@@ -19,6 +19,7 @@ class Tokenizer:
     # BOS first, no EOS. Text that looks like a control token stays text.
     encode: Callable[[str], list[int]]
     eos: int | None
+    content: bytes = field(repr=False)  # the file, as it was loaded
 
 
 def file_in(folder: Path) -> Path | None:
@@ -39,13 +40,15 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
 
 def _from_sentencepiece(file: Path) -> Tokenizer:
-    processor = sentencepiece.SentencePieceProcessor(model_file=str(file), add_bos=True)
+    content = file.read_bytes()
+    processor = sentencepiece.SentencePieceProcessor(model_proto=content, add_bos=True)
     processor.encode("")  # fails if there is no BOS
-    return Tokenizer(file, processor.vocab_size(), processor.encode, processor.eos_id())
+    return Tokenizer(file, processor.vocab_size(), processor.encode, processor.eos_id(), content)
 
 
 def _from_json(file: Path) -> Tokenizer:
-    backend = tokenizers.Tokenizer.from_file(str(file))
+    content = file.read_bytes()
+    backend = tokenizers.Tokenizer.from_buffer(content)
     # A saved tokenizer remembers the padding and truncation of its last call.
     backend.no_padding()
     backend.no_truncation()
@@ -58,4 +61,5 @@ def _from_json(file: Path) -> Tokenizer:
         backend.get_vocab_size(with_added_tokens=False),
         lambda text: [bos, *backend.encode(text, add_special_tokens=False).ids],
         backend.token_to_id("<eos>"),
+        content,
     )

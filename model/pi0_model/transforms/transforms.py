@@ -16,14 +16,13 @@ from pi0_model.transforms import aloha
 from pi0_model.transforms.action_tokens import ActionTokenizer, Detokenizer
 from pi0_model.transforms.cameras import CameraSlots
 from pi0_model.transforms.model_input import Image, ModelInput
-from pi0_model.transforms.normalization import Floats, Normalizer, constant_dimensions
-from pi0_model.transforms.plausibility import Plausibility
+from pi0_model.transforms.normalization import Floats, Normalizer, pinned_state
+from pi0_model.transforms.plausibility import STATE_LIMIT, Plausibility
 from pi0_model.transforms.prompts import Prompts
 from pi0_model.transforms.rtc import Guide, make_guide, step_weights
 from pi0_model.transforms.tokenizer import Tokenizer
 
-# Far larger values overflow inside the network's norms, which then give a quiet zero.
-_STATE_LIMIT, _NOISE_LIMIT = 1e12, 1e3
+_NOISE_LIMIT = 1e3  # for the same reason as the state's
 
 
 class Transforms:
@@ -45,13 +44,13 @@ class Transforms:
         side = recipe.image_size
         self._black = Image(np.zeros((side, side, 3), np.uint8), side, recipe.image_border)
         self._random = np.random.default_rng()
-        state_mode = "identity" if recipe.raw_units else recipe.state_normalization
+        normalizes_state = recipe.model_sees_state and not recipe.raw_units
+        state_mode = recipe.state_normalization if normalizes_state else "identity"
         action_mode = "identity" if recipe.raw_units else recipe.action_normalization
         arithmetic = recipe.normalization_eps, recipe.normalization_style
         self._state = Normalizer(state_mode, recipe.state_statistics, *arithmetic)
         self._actions = Normalizer(action_mode, recipe.action_statistics, *arithmetic)
-        pin = recipe.pin_constant_state and state_mode != "identity"
-        self._pinned = constant_dimensions(recipe.state_statistics) if pin else {}
+        self._pinned = pinned_state(recipe)
         self._relative = np.flatnonzero(recipe.relative_actions)
 
     def prepare(
@@ -70,15 +69,15 @@ class Transforms:
         of those steps it expects to execute before the answer comes.
         """
         recipe = self.recipe
-        self._check_state(state)
-        anchor = self._conversion.state_to_model(state) if self._conversion else state
+        selected = self._select_state(state)
+        anchor = self._conversion.state_to_model(selected) if self._conversion else selected
         normalized = self._normalize_state(anchor)
         images = [Image(frame, recipe.image_size, recipe.image_border) for frame in frames]
         for slot in recipe.black_slots:
             images.insert(slot, self._black)
         state_token = np.zeros(self.sizes.state_width, np.float32)
         if recipe.policy == "pi0":
-            state_token[: recipe.state_dim] = normalized
+            state_token[: recipe.selected_dim] = normalized
         return ModelInput(
             images=tuple(images),
             tokens=self._prompts.tokenize(prompt, normalized),
@@ -144,8 +143,8 @@ class Transforms:
                 f"the leftover has shape {leftover.shape}, expected at most "
                 f"{recipe.action_horizon} rows of {recipe.action_dim}"
             )
-        if not np.abs(leftover).max(initial=0) < _STATE_LIMIT:
-            raise ObservationError(f"the leftover is not finite, or past {_STATE_LIMIT:g}")
+        if not np.abs(leftover).max(initial=0) < STATE_LIMIT:
+            raise ObservationError(f"the leftover is not finite, or past {STATE_LIMIT:g}")
         if recipe.rtc_mode == "off":
             return None
         target = self._actions.undo_to_robot(self._from_anchor(leftover, anchor))
@@ -157,14 +156,17 @@ class Transforms:
             weights = step_weights(recipe.rtc_schedule, delay, end)
         return make_guide(target, weights, *self.noise_shape)
 
-    def _check_state(self, state: Floats) -> None:
+    def _select_state(self, state: Floats) -> Floats:
+        if not self.recipe.reads_state:
+            return np.zeros(self.recipe.selected_dim, np.float32)
         if state.shape != (self.recipe.state_dim,):
             raise StateError(f"the state has {state.size} values, expected {self.recipe.state_dim}")
         for i, value in enumerate(state.tolist()):  # at this size, quicker than numpy
-            if not abs(value) < _STATE_LIMIT:
+            if not abs(value) < STATE_LIMIT:
                 raise StateError(
-                    f"the state is not finite at index {i}, or past {_STATE_LIMIT:g}: {value}"
+                    f"the state is not finite at index {i}, or past {STATE_LIMIT:g}: {value}"
                 )
+        return state[list(self.recipe.state_indices)] if self.recipe.state_indices else state
 
     def _normalize_state(self, state: NDArray[Any]) -> NDArray[Any]:
         values = state.astype(

@@ -108,6 +108,8 @@ def _prompt(observation: dict[Any, Any], recipe: Recipe) -> str:
 
 
 def _state(observation: dict[Any, Any], recipe: Recipe) -> NDArray[np.float32]:
+    if not recipe.reads_state:
+        return np.zeros(0, np.float32)
     wholes = [[StatePart(key, recipe.state_dim)] for key in _STATE_KEYS]
     layouts = [parts for parts in (recipe.state_parts, *wholes) if parts]
     parts = next((p for p in layouts if any(part.key in observation for part in p)), layouts[0])

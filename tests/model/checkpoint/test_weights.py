@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from pi0_model.checkpoint import stored
 from pi0_model.checkpoint.layout import infer_sizes, parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import in_our_layout
 from pi0_model.checkpoint.weights import build_model
@@ -53,8 +55,8 @@ def test_every_full_size_tensor_is_accounted_for(kind):
         *(f"{last_layer}{n}.weight" for n in after_keys_and_values if kind != "pi0_fast"),
     }
     assert listing["tensors"].keys() - used == unused
-    stored = sum(np.prod(listing["tensors"][name]["shape"]) for name in used)
-    assert sum(parameter.numel() for parameter in model.parameters()) == stored
+    values = sum(np.prod(listing["tensors"][name]["shape"]) for name in used)
+    assert sum(parameter.numel() for parameter in model.parameters()) == values
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -184,11 +186,51 @@ def test_loading_goes_straight_to_the_dtype_with_no_random_values(editable):
     assert model.action_out.weight.dtype == model.expert.norms[0].weight.dtype == torch.float32
 
 
-def test_the_fingerprint_follows_weights_and_recipe_but_not_dtype(editable):
+def test_shards_and_a_critic_give_the_same_policy(editable):
+    copy = editable("openpi_pi05_droid_pytorch")
+    expected = copy.open().load_model(META, torch.float32)[1]
+    tensors = load_file(copy.folder / "model.safetensors")
+    tensors["value_head.mlp.0.weight"] = torch.ones(2, 3)
+    shards = {name: f"model-{i % 3}.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        save_file({n: t for n, t in tensors.items() if shards[n] == shard}, copy.folder / shard)
+    (copy.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for name in ("model.safetensors", "config.json"):
+        (copy.folder / name).unlink()
+    copy.write_recipe(rope_frequencies="exact")
+    assert copy.open().load_model(META, torch.float32)[1] == expected
+
+    (copy.folder / "model-1.safetensors").unlink()
+    with pytest.raises(SetupError, match=r"model-1\.safetensors is missing"):
+        copy.open()
+    with copy.json("model.safetensors.index.json") as index:
+        index["weight_map"]["x"] = "../other/model.safetensors"
+    with pytest.raises(SetupError, match="outside its folder"):
+        copy.open()
+
+
+def test_lerobots_sharded_training_format_names_its_converter(editable):
     copy = editable()
-    original = copy.open().load_model(CPU, torch.float32)[1]
-    assert copy.open().load_model(META, torch.bfloat16)[1] == original
-    assert copy.open(num_steps=5).load_model(META, torch.float32)[1] != original
-    with copy.tensors() as tensors:
-        tensors["model.action_out_proj.bias"] += 1e-4
-    assert copy.open().load_model(META, torch.float32)[1] != original
+    (copy.folder / "model.safetensors").unlink()
+    (copy.folder / "pytorch_model_fsdp_0").mkdir()
+    with pytest.raises(SetupError, match="lerobot-convert-dcp --checkpoint_dir="):
+        copy.open()
+
+
+def test_values_that_were_read_outlive_their_file(editable):
+    """A memory map of them would end the process with SIGBUS."""
+    copy = editable()
+    (piece,) = copy.open().tensors["language.embed_tokens.weight"].pieces
+    values = piece.read()
+    (copy.folder / "model.safetensors").write_bytes(b"")
+    assert values.isfinite().all()
+    with pytest.raises(SetupError, match="changed while"):
+        piece.read()
+
+
+@pytest.mark.parametrize("name", ["lerobot_pi05", "lerobot_pi0_lora"])
+def test_tensors_of_many_pieces_give_the_same_model(monkeypatch, name):
+    expected = reference.open_reference(name).load_model(CPU, torch.float32)[0]
+    monkeypatch.setattr(stored, "PIECE_VALUES", 700)
+    model = reference.open_reference(name).load_model(CPU, torch.float32)[0]
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-6, atol=1e-7)

@@ -42,6 +42,7 @@ def test_config_values_are_read_not_assumed(editable):
         ({"use_visual_memory": True}, "use_visual_memory"),
         ({"use_proprioceptive_memory": True}, "use_proprioceptive_memory"),
         ({"some_future_switch": True}, "some_future_switch"),
+        ({"discrete_state_input": False}, "discrete_state_input"),
         ({"type": "act"}, "type 'act'"),
         ({"image_resolution": [448, 448]}, "448.*256 positions"),
         ({"image_resolution": [224, 112]}, "square"),
@@ -84,6 +85,7 @@ def test_the_older_name_of_the_relative_step_is_read(editable):
         ("to_batch_processor", {"registry_name": "image_crop_processor"}, "image_crop_processor"),
         ("to_batch_processor", {"registry_name": None, "class": "lab.Step"}, "lab.Step"),
         ("to_batch_processor", {"config": {"flip": True}}, "'flip'"),
+        ("pi0_new_line_processor", {"config": {"add_newline": False}}, "'add_newline'"),
         ("pi0_new_line_processor", {"registry_name": "to_batch_processor"}, "lacks.*new_line"),
         ("normalizer_processor", {"state_file": "gone.safetensors"}, "gone.safetensors"),
         ("normalizer_processor", {"config": {"norm_map": {"VISUAL": "MEAN_STD"}}}, "VISUAL"),
@@ -181,7 +183,38 @@ def test_a_checkpoint_is_served_as_its_version_trained_it(editable):
     copy.write_recipe()
     with copy.json() as config:
         del config["rtc_config"]
+    with pytest.raises(SetupError, match="lerobot_version"):  # the processor files are newer
+        copy.open()
+    drop_newer_steps(copy)
     assert_fed_like(copy.open(), lerobot_04=True)
+
+
+def drop_newer_steps(copy):
+    for file in ("policy_preprocessor.json", "policy_postprocessor.json"):
+        with copy.json(file) as processor:
+            kept = (s for s in processor["steps"] if "_actions_" not in s["registry_name"])
+            processor["steps"] = list(kept)
+
+
+def test_a_shortened_config_is_dated_by_the_other_files_or_asked_about(editable):
+    copy = editable("lerobot_pi05")
+    whole = copy.open().recipe
+    with copy.json() as config:
+        trained = dict(config)
+        for key in config.keys() - {"type", "input_features", "output_features"}:
+            del config[key]
+    assert_fed_like(copy.open(), lerobot_04=False)
+    assert copy.open().recipe.rope_frequencies == "bfloat16", "as its weights show"
+    drop_newer_steps(copy)
+    with pytest.raises(SetupError, match="lerobot_version"):
+        copy.open()
+    (copy.folder / "train_config.json").write_text(json.dumps({"policy": trained}))
+    assert copy.open().recipe == whole
+
+    trained["use_visual_memory"] = True
+    (copy.folder / "train_config.json").write_text(json.dumps({"policy": trained}))
+    with pytest.raises(SetupError, match=r"use_visual_memory.*does not implement that$"):
+        copy.open()
 
 
 def test_flags_outrank_a_recipe_file_which_outranks_the_one_beside_the_weights(editable, tmp_path):

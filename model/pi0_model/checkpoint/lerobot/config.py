@@ -5,14 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pi0_model.checkpoint.norm_stats import LEROBOT_KEYS
 from pi0_model.errors import SetupError
 from pi0_model.recipe.draft import Draft
 from pi0_model.typed_json import convert, read_object
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.json"
-STATE, ACTION = "observation.state", "action"
+CONFIG, TRAIN_CONFIG = "config.json", "train_config.json"
+STATE, ACTION = LEROBOT_KEYS["state"], LEROBOT_KEYS["action"]
 
 _RECIPE_FIELDS = {
     "chunk_size": "action_horizon",
@@ -37,17 +38,26 @@ _ACCOUNTED_FOR = re.compile(
     r"|use_relative_actions|relative_exclude_joints|normalization_mapping|n_obs_steps"
     r"|max_(state|action)_dim|(paligemma|action_expert)_variant"
     r"|tokenizer_max_length|(text|action)_tokenizer_name|max_action_tokens|use_kv_cache"
-    r"|device|use_amp|use_peft|push_to_hub|repo_id|private|tags|license"
+    r"|device|use_amp|use_peft|push_to_hub|repo_id|private|tags|license|trust_remote_code"
     r"|gradient_checkpointing|freeze_vision_encoder|train_expert_only"
     r"|rtc_config|rtc_training_max_delay|memory_(frames|stride|temporal_attention_every)"
     r"|(pretrained|compile|optimizer|scheduler|time_sampling)_.*"
 )
+_MEMORY = ("use_visual_memory", "use_proprioceptive_memory")
+# A fork's setting with such a name may change the model's inputs or actions even when it is off.
+_ABOUT_INPUTS = re.compile(r"state|prompt|image|camera|normaliz|relative|delta")
 
 
 def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
-    config = read_object(folder / CONFIG)
-    _refuse_other_policies(config)
-    _refuse_unimplemented_options(config)
+    saved = read_object(folder / CONFIG)
+    _refuse_other_policies(saved)
+    config = _as_trained(folder, saved["type"]) | saved
+    if memory := [key for key in _MEMORY if config.get(key)]:
+        raise SetupError(
+            f"this policy was trained with {memory[0]!r}, so it needs past observations, and "
+            "pi0-serve does not implement that"
+        )
+    _refuse_unknown_options(saved)
     draft.set("read", CONFIG, policy=config["type"])
     draft.set("read", CONFIG, **{f: config[k] for k, f in _RECIPE_FIELDS.items() if k in config})
     draft.set(
@@ -61,7 +71,7 @@ def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
         if len(sides) != 2 or sides[0] != sides[1]:
             raise SetupError(f"{CONFIG}: image_resolution must be a square, not {list(sides)}")
         draft.set("read", CONFIG, image_size=sides[0])
-    if "dtype" in config:
+    if config.get("dtype"):
         # Casting a PyTorch model to bfloat16 rounds its RoPE table too, so it trained with that.
         rope = "bfloat16" if config["dtype"] == "bfloat16" else "exact"
         draft.set("read", f"dtype in {CONFIG}", rope_frequencies=rope)
@@ -78,40 +88,18 @@ def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
     return config
 
 
+def _as_trained(folder: Path, kind: str) -> dict[str, Any]:
+    """The trainer's own copy of the config, which has what was cut from config.json."""
+    file = folder / TRAIN_CONFIG
+    policy = read_object(file).get("policy") if file.exists() else None
+    return policy if isinstance(policy, dict) and policy.get("type") == kind else {}
+
+
 def features(config: dict[str, Any], group: str) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = convert(
         config.get(group), dict[str, dict[str, Any]], f"{CONFIG}: {group}"
     )
     return found
-
-
-def apply_training_version(config: dict[str, Any], draft: Draft) -> None:
-    """LeRobot 0.4 drew the image border at -3 and padded the state before binning it."""
-    affected = ["image_border", *(["prompt_state_width"] if config["type"] != "pi0" else [])]
-    if (version := draft.get("lerobot_version")) is not None:
-        if not (match := re.fullmatch(r"v?0\.([4-9])(\.\w+)*", version.strip())):
-            raise SetupError(f'lerobot_version must look like "0.4.4" or "0.5.0", not {version!r}')
-        is_04, origin = match[1] == "4", "lerobot_version"
-    elif "use_relative_actions" in config:
-        is_04, origin = False, f"{CONFIG}, which LeRobot 0.5.1 or later wrote"
-    elif "rtc_config" not in config:
-        is_04, origin = True, f"{CONFIG}, which an early LeRobot 0.4 wrote"
-    elif all(map(draft.overridden, affected)):
-        return
-    else:
-        raise SetupError(
-            f"{CONFIG} fits both LeRobot 0.4 and 0.5.0, which feed the model differently "
-            f"({', '.join(affected)}). Name the version that trained it: put "
-            '{"lerobot_version": "0.4"} or {"lerobot_version": "0.5.0"} in a recipe.json beside '
-            "the weights, or in a file given by --recipe"
-        )
-    padded = is_04 and config["type"] != "pi0"
-    draft.set(
-        "preset",
-        origin,
-        image_border=-3.0 if is_04 else -1.0,
-        prompt_state_width=config.get("max_state_dim", 32) if padded else 0,
-    )
 
 
 def _read_rtc(config: dict[str, Any], draft: Draft) -> None:
@@ -122,6 +110,8 @@ def _read_rtc(config: dict[str, Any], draft: Draft) -> None:
     if draft.get("rtc_training_max_delay"):
         draft.set("preset", "rtc_training_max_delay", rtc_mode="trained")
     saved = convert(config.get("rtc_config") or {}, dict[str, Any], f"{CONFIG}: rtc_config")
+    if saved.get("mode") is not None:
+        draft.set("read", CONFIG, rtc_mode=saved["mode"])
     if not saved.get("enabled"):
         return
     for key, field in _RTC_FIELDS.items():
@@ -144,16 +134,23 @@ def _refuse_other_policies(config: dict[str, Any]) -> None:
         raise SetupError(f"{CONFIG} sets a temperature, but pi0-serve decodes greedily; make it 0")
 
 
-def _refuse_unimplemented_options(config: dict[str, Any]) -> None:
+def _refuse_unknown_options(config: dict[str, Any]) -> None:
     for key, value in config.items():
-        if not value or key in _RECIPE_FIELDS or _ACCOUNTED_FOR.fullmatch(key):
+        if value is None or key in (*_RECIPE_FIELDS, *_MEMORY) or _ACCOUNTED_FOR.fullmatch(key):
             continue
-        if value is True or key.startswith("use_"):
+        if _ABOUT_INPUTS.search(key):
             raise SetupError(
-                f"{CONFIG} turns on {key!r}, which pi0-serve does not implement. If it affects "
-                f"only training, remove it from {CONFIG}"
+                f"{CONFIG} sets {key!r}, which pi0-serve does not implement, and which may change "
+                "the model's inputs or actions"
             )
-        log.warning("%s: ignoring the unknown setting %r = %r", CONFIG, key, value)
+        if value is True or (value and key.startswith("use_")):
+            raise SetupError(
+                f"{CONFIG} turns on {key!r}, which pi0-serve does not know. If inference reads it, "
+                "this policy cannot be served. Only if its source shows that training alone does, "
+                f"take it out of {CONFIG}"
+            )
+        if value:
+            log.warning("%s: ignoring the unknown setting %r = %r", CONFIG, key, value)
 
 
 def _vector_size(config: dict[str, Any], group: str, key: str) -> int:

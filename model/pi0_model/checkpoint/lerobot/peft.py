@@ -2,17 +2,24 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from pi0_model.checkpoint.layout import EMBEDDING, HEAD
-from pi0_model.checkpoint.safetensors_file import list_tensors, our_name
+from pi0_model.checkpoint.safetensors_file import (
+    SHARD_INDEX,
+    WEIGHTS,
+    list_tensors,
+    list_weights,
+    our_name,
+)
 from pi0_model.checkpoint.sources import locate as sources
-from pi0_model.checkpoint.stored import Extras, Piece, StoredTensor
+from pi0_model.checkpoint.stored import Extras, LowRank, Piece, StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.typed_json import convert, read_object
 
@@ -38,7 +45,7 @@ def adapted_tensors(folder: Path, extras: Extras) -> list[StoredTensor]:
     }
     if not adapter:
         raise SetupError(f"{folder / 'adapter_model.safetensors'} holds no tensor")
-    base = list_tensors(_find_base(folder, config, extras) / "model.safetensors")
+    base = list_weights(_find_base(folder, config, extras))
     places = {our_name(tensor.name): index for index, tensor in enumerate(base)}
     # A tied base keeps one of its two tables, and LeRobot loads that into both.
     for name, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
@@ -70,17 +77,20 @@ def adapted_tensors(folder: Path, extras: Extras) -> list[StoredTensor]:
         name, shape = f"{match['module']}.weight", (b.shape[0], math.prod(a.shape[1:]))
         transposed = bool(match["embedding"])
         weight = base_of(name, a, shape[::-1] if transposed else shape)
-        read = partial(_merged, weight, a, b, _scale(config, a), transposed)
-        base[places[name]] = replace(weight, pieces=(Piece(read),))
+        whole = cache(partial(_read_update, a, b, _scale(config, a), transposed))
+        pieces = (p._replace(lora=partial(_update_for, p, whole)) for p in weight.pieces)
+        base[places[name]] = replace(weight, pieces=tuple(pieces))
     return base
 
 
-def _merged(
-    weight: StoredTensor, a: StoredTensor, b: StoredTensor, scale: float, transposed: bool
-) -> Tensor:
-    values, down, up = (tensor.pieces[0].read().float() for tensor in (weight, a, b))
-    update = up.flatten(1) @ down.flatten(1)
-    return values.add((update.T if transposed else update).reshape_as(values), alpha=scale)
+def _read_update(a: StoredTensor, b: StoredTensor, scale: float, transposed: bool) -> LowRank:
+    down, up = (torch.cat([p.read() for p in factor.pieces]).flatten(1) for factor in (a, b))
+    return LowRank(down.T, up.T, scale) if transposed else LowRank(up, down, scale)
+
+
+def _update_for(piece: Piece, whole: Callable[[], LowRank]) -> LowRank:
+    left, right, scale = whole()
+    return LowRank(piece.place(left), right, scale)  # a piece is some of the weight's rows
 
 
 def _scale(config: dict[str, Any], a: StoredTensor) -> float:
@@ -112,15 +122,16 @@ def _refuse_unimplemented(config: dict[str, Any]) -> None:
 
 
 def _find_base(folder: Path, config: dict[str, Any], extras: Extras) -> Path:
-    if extras.base_checkpoint:
-        return sources.find_checkpoint(extras.base_checkpoint, extras.bucket_credentials)
     named: str = convert(config.get("base_model_name_or_path") or "", str, f"{CONFIG}: base model")
+    if extras.base_checkpoint:
+        *above, base = sources.locate(extras.base_checkpoint, extras.bucket_credentials)
+        trained_on_live = above and Path(named).name == sources.LIVE
+        return above[-1] / sources.LIVE if trained_on_live else base
     remedy = f"this adapter's base was {named!r} in training; pass it as --base-checkpoint"
     # A relative path started from where training ran, which is usually above its output.
     starts = (Path.cwd(), *folder.absolute().parents) if named else ()
-    found = sorted(
-        {(s / named).resolve() for s in starts if (s / named / "model.safetensors").is_file()}
-    )
+    places = {(start / named).resolve() for start in starts}
+    found = sorted(p for p in places if (p / WEIGHTS).is_file() or (p / SHARD_INDEX).is_file())
     if len(found) > 1:
         raise SetupError(f"{remedy}: it could be {' or '.join(map(str, found))}")
     if found:

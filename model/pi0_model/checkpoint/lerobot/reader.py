@@ -1,26 +1,26 @@
 """A LeRobot checkpoint. At inference its processor files outrank config.json."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 
+from pi0_model.checkpoint import norm_stats
 from pi0_model.checkpoint.lerobot import peft
 from pi0_model.checkpoint.lerobot.config import (
     ACTION,
     CONFIG,
     STATE,
-    apply_training_version,
     features,
     read_config,
 )
-from pi0_model.checkpoint.safetensors_file import in_our_layout, list_tensors
+from pi0_model.checkpoint.lerobot.version import apply_training_version
+from pi0_model.checkpoint.safetensors_file import in_our_layout, list_weights
 from pi0_model.checkpoint.stored import Extras, Stored
 from pi0_model.errors import SetupError
-from pi0_model.recipe import Statistics
 from pi0_model.recipe.draft import Draft
 from pi0_model.typed_json import convert, read_object
 
@@ -36,7 +36,7 @@ _PROMPT = {
 }
 _ACTION_TOKENIZE = "action_tokenizer_processor"  # encoded the actions in training
 _OLDER_NAMES = {"delta_actions_processor": _RELATIVE}
-# The options that each step may have. Any other is refused when it is on.
+# The options that each step may have. Any other is refused, since false may not be its default.
 _OPTIONS = {
     _RENAME: {"rename_map"},
     _RELATIVE: {"enabled", "exclude_joints", "action_names"},
@@ -60,6 +60,7 @@ _OPTIONS = {
         "action_tokenizer_name",
         "fast_skip_tokens",
         "paligemma_tokenizer_name",
+        "allow_truncation",
     },
     "to_batch_processor": set(),
     "device_processor": {"device", "float_dtype"},
@@ -78,18 +79,32 @@ class _Step:
 
 
 def read(folder: Path, draft: Draft, extras: Extras) -> Stored:
-    tokenizers = read_recipe(folder, draft)
-    recipe = draft.finish()
+    tokenizers = read_recipe(folder, draft, extras.norm_stats)
+    draft.finish()  # a fault in the recipe is told before an adapter's base is downloaded
     if (folder / peft.CONFIG).exists():
         listed = peft.adapted_tensors(folder, extras)
     else:
-        listed = list_tensors(folder / "model.safetensors")
+        listed = list_weights(folder)
+    if draft.get("rope_frequencies") is None:  # config.json has no dtype
+        rope = "bfloat16" if any(tensor.is_bfloat16 for tensor in listed) else "exact"
+        draft.set("read", "the weights' dtype", rope_frequencies=rope)
+    recipe = draft.finish()
     return Stored(recipe, in_our_layout(listed, recipe.policy), *tokenizers)
 
 
-def read_recipe(folder: Path, draft: Draft) -> tuple[str | None, str | None]:
+def read_recipe(
+    folder: Path, draft: Draft, given_statistics: str | None = None
+) -> tuple[str | None, str | None]:
     """Fill `draft`, and return the names of the text and action tokenizers."""
     config = read_config(folder, draft)
+    draft.set(
+        "read",
+        "LeRobot's format",
+        image_resize="bilinear",
+        normalization_style="lerobot",
+        prompt_style="lerobot",
+        state_in_prompt=True,
+    )
     prompt = _PROMPT[config["type"]]
     before = _read_steps(
         folder,
@@ -110,12 +125,15 @@ def read_recipe(folder: Path, draft: Draft) -> tuple[str | None, str | None]:
     renames = before[_RENAME].option("rename_map", dict[str, str], {}) if _RENAME in before else {}
     _read_cameras(config, renames, _read_statistics(folder, before[_NORMALIZE]), draft)
     _read_normalization(folder, before[_NORMALIZE], after[_UNNORMALIZE], draft)
+    if given_statistics:
+        _read_given_statistics(Path(given_statistics).expanduser(), config, draft)
     _read_relative_actions(config, before.get(_RELATIVE), after.get(_ABSOLUTE), draft)
     tokenize = before[_TOKENIZE]
     if tokenize.option("padding_side", str, "right") != "right":
         raise SetupError(f"{PRE}: {_TOKENIZE}: only padding_side 'right' is implemented")
     draft.set("read", PRE, max_prompt_tokens=tokenize.option("max_length", int))
-    apply_training_version(config, draft)
+    has_new_steps = _RELATIVE in before or _ABSOLUTE in after or "artifacts" in tokenize.entry
+    apply_training_version(config, has_new_steps, draft)
     key = "action_tokenizer_name"
     action_tokenizer = convert(config.get(key), str | None, f"{CONFIG}: {key}")
     if encode := before.get(
@@ -144,10 +162,9 @@ def _read_steps(
             raise SetupError(f"{file} has the step {name!r}, which pi0-serve does not implement")
         if name in steps and name in (*required, *optional):
             raise SetupError(f"{file} has the step {name!r} twice")
-        for key, value in convert(
-            entry.get("config", {}), dict[str, Any], f"{file}: {name}"
-        ).items():
-            if value and key not in _OPTIONS[name]:
+        options = convert(entry.get("config", {}), dict[str, Any], f"{file}: {name}")
+        for key, value in options.items():
+            if key not in _OPTIONS[name] and (key, value) != ("include_state_in_prompt", True):
                 raise SetupError(f"{file}: {name} sets {key!r}, which pi0-serve does not implement")
         steps[name] = _Step(file, entry | {"registry_name": name})
     for name in required:
@@ -193,18 +210,39 @@ def _read_normalization(folder: Path, forward: _Step, inverse: _Step, draft: Dra
 
     for part, key, step in (("state", STATE, forward), ("action", ACTION, inverse)):
         mode = step.option("norm_map", dict[str, str], {}).get(part.upper(), "IDENTITY").lower()
-        stored = _read_statistics(folder, step).get(key, {})
+        by_feature = _read_statistics(folder, step)
+        stored = by_feature.get(key, {})
         if part == "state":
             if STATE not in step.option("normalize_observation_keys", tuple[str, ...], [STATE]):
                 mode = "identity"
             if STATE not in step.option("features", dict[str, Any], {}):
                 stored = {}  # LeRobot skips a feature that the step does not list
         draft.set("read", step.file, **{f"{part}_normalization": mode})
+        is_given = draft.get("raw_units") or draft.overridden(f"{part}_statistics")
+        if by_feature and not is_given and norm_stats.is_normalized(draft, part):
+            norm_stats.require_key(by_feature, key, step.entry["state_file"])
         if stored:
             draft.set("read", step.entry["state_file"], **{f"{part}_statistics": stored})
         if stored and part == "state":
             # A fine-tune's config.json keeps its base's state shape, which LeRobot never checks.
             draft.set("read", step.entry["state_file"], state_dim=len(next(iter(stored.values()))))
+
+
+def _read_given_statistics(place: Path, config: dict[str, Any], draft: Draft) -> None:
+    if draft.get("state_statistics") and draft.get("action_statistics"):
+        raise SetupError(
+            "--norm-stats is for a checkpoint without statistics, and this one has those that it "
+            "trained with. To replace them, give state_statistics and action_statistics in a recipe"
+        )
+    file = norm_stats.choose(place, None)
+    found = norm_stats.read(file, draft)
+    found = {part: each for part, each in found.items() if not draft.get(f"{part}_statistics")}
+    for part, vectors in found.items():
+        # A base model's config.json gives the padded size, not a robot's.
+        if vectors and draft.get(f"{part}_dim") == config.get(f"max_{part}_dim", 32):
+            size = min(norm_stats.width(vectors), draft.get(f"{part}_dim"))
+            draft.set("read", str(file), **{f"{part}_dim": size})
+    norm_stats.fit_to_robot(draft, file, found)
 
 
 def _read_statistics(folder: Path, step: _Step) -> dict[str, dict[str, list[float]]]:
@@ -213,13 +251,13 @@ def _read_statistics(folder: Path, step: _Step) -> dict[str, dict[str, list[floa
     if name is None:
         return {}
     try:
-        tensors = load_file(folder / name)
+        tensors = load((folder / name).read_bytes())
     except (OSError, SafetensorError) as error:
         raise SetupError(f"cannot read {name}, the statistics of {step.file}: {error}") from error
     found: dict[str, dict[str, list[float]]] = {}
     for key, tensor in tensors.items():
         feature, _, statistic = key.rpartition(".")
-        if statistic in (field.name for field in fields(Statistics)):
+        if statistic in norm_stats.NAMES:
             found.setdefault(feature, {})[statistic] = tensor.flatten().tolist()
     return found
 

@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import cache, partial, reduce
 
 from torch import Tensor
 
-from pi0_model.checkpoint.openpi.orbax import Arrays, Block
-from pi0_model.checkpoint.stored import Piece, StoredTensor
+from pi0_model.checkpoint.openpi.orbax import Arrays, Part
+from pi0_model.checkpoint.stored import LowRank, Piece, StoredTensor
 from pi0_model.errors import SetupError
 
 _VISION_BLOCK = "PaliGemma/img/Transformer/encoderblock/"
@@ -74,16 +74,27 @@ _RULES: dict[str, Rule] = {
     **_affine("action_time_mlp_out", "time_mlp_out"),
 }
 
-Update = Callable[[tuple[int | slice, ...]], Tensor]
+_OPENPI_RANKS = {2048: 16, 1024: 32}  # of LoRA, by the model's width
+
+Update = Callable[[Part], LowRank]
 
 
 def has_lora(arrays: Arrays) -> bool:
     return any(name.endswith("lora_a") for name in arrays.shapes)
 
 
+def has_lora_of_own_rank(arrays: Arrays) -> bool:
+    """In openpi, alpha equals the rank. Whoever changed the rank may not have kept that."""
+    return any(
+        _OPENPI_RANKS.get(shape[-2], shape[-1]) != shape[-1]
+        for name, shape in arrays.shapes.items()
+        if re.search(r"/q_einsum(_1)?/lora_a$", name) and len(shape) > 1
+    )
+
+
 def in_our_layout(arrays: Arrays, lora_scale: float) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    unread, read_factor = dict(arrays.shapes), lru_cache(2)(arrays.read)
+    unread, read_factor = dict(arrays.shapes), cache(arrays.read)
     for name in [name for name in unread if name in _RULES]:
         del unread[name]
         update = None
@@ -107,24 +118,22 @@ def _split(arrays: Arrays, name: str, update: Update | None) -> Iterator[tuple[s
         raise SetupError(f"tensor {name} has the unexpected shape {list(shape)}")
     inner = shape[leading:]
 
-    def place(block: Block, ours: Tensor) -> Tensor:
+    def place(part: Part, ours: Tensor) -> Tensor:
         theirs = ours.view([inner[axis] for axis in order]).movedim(list(range(len(order))), order)
-        return theirs[block[leading:]]
-
-    def read(index: tuple[int, ...], block: Block) -> Tensor:
-        within = tuple(i - span.start for i, span in zip(index, block, strict=False))
-        values = arrays.block(name, block)[within]
-        return values.float() + update((*index, *block[leading:])) if update else values
+        return theirs[part.block]
 
     our_shape = tuple(math.prod(inner[axis] for axis in group) for group in groups)
-    blocks = [(block, arrays.order(name, block)) for block in arrays.blocks(name)]
     for layer in range(shape[0] if is_stacked else 1):
         for pick, ours in enumerate(names):
-            index = (layer, pick)[:leading]
             pieces = tuple(
-                Piece(partial(read, index, block), partial(place, block), turn)
-                for block, turn in blocks
-                if all(span.start <= i < span.stop for i, span in zip(index, block, strict=False))
+                Piece(
+                    partial(arrays.read_part, name, part),
+                    partial(place, part),
+                    partial(update, part) if update else None,
+                    part.lane,
+                    part.order,
+                )
+                for part in arrays.parts(name, (layer, pick)[:leading])
             )
             yield ours.format(layer), StoredTensor(name, our_shape, pieces)
 
@@ -137,12 +146,11 @@ def _check_factors(
 
 
 def _lora_update(
-    name: str, factors: list[str], read: Callable[[str], Tensor], scale: float,
-    region: tuple[int | slice, ...],
-) -> Tensor:  # fmt: skip
-    a, b = map(read, factors)
-    *leading, rows, columns = region
+    name: str, factors: list[str], read: Callable[[str], Tensor], scale: float, part: Part
+) -> LowRank:
+    a, b = (read(factor)[part.layer] for factor in factors)
+    *heads, rows, columns = part.block
     if "attn_vec_einsum" in name:  # openpi's contraction gives each head the sum of all heads' B
-        b = b.float().sum(1, keepdim=True).expand_as(b)
-    update = a[(*leading, rows)].float() @ b[(*leading, slice(None), columns)].float()
-    return update * scale if "/attn/" in name else update  # openpi never scales the MLP's
+        b = reduce(Tensor.add, b.float()).expand_as(b)  # in one order on every processor
+    scale = scale if "/attn/" in name else 1.0  # openpi never scales the MLP's
+    return LowRank(a[(*heads, rows)], b[(*heads, slice(None), columns)], scale)

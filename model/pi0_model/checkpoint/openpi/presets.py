@@ -1,23 +1,20 @@
 """What openpi's named configs imply, and its checkpoints do not record."""
 
-import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pi0_model.checkpoint.openpi import questions
+from pi0_model.checkpoint.openpi.questions import JULY_2025, SEPTEMBER_2025, UNDATED
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import PolicyKind
 from pi0_model.recipe.draft import Draft
-from pi0_model.recipe.recipe import ALOHA_DIMENSIONS
 from pi0_model.typed_json import convert, read_object
 
 # A released checkpoint's URL, or its copy in openpi's own cache.
 _RELEASED = re.compile(r"(^gs://|/)openpi-assets/checkpoints/(\w+/)??(?P<name>\w+)(/params)?/*$")
-_SEPTEMBER_2025 = datetime(2025, 9, 1, tzinfo=timezone.utc).timestamp()
-_CUSTOM = ("cameras", "state_dim", "action_dim", "action_horizon", "relative_actions")
 
 
 @dataclass(frozen=True)
@@ -59,18 +56,19 @@ PRESETS: Presets = convert(read_object(_FILE), Presets, _FILE.name)
 
 
 def apply_presets(
-    source: str, weights: Weights, assets: Collection[str], draft: Draft, saved_at: float = math.inf
+    source: str, weights: Weights, assets: Collection[str], draft: Draft, saved_at: float
 ) -> Config | None:
     """Return the config, or None for a robot that a recipe describes."""
     draft.set("preset", "openpi", **PRESETS.all, **PRESETS.policies[weights.policy])
     match = _RELEASED.search(source)
     released = match["name"] if match and match["name"] in PRESETS.configs else None
     name = draft.get("openpi_config") or released
-    unanswered = _unanswered(weights.policy, draft, saved_at)
-    if name is None and not unanswered:
+    if name is None and draft.overridden("cameras"):
+        reason = "an openpi checkpoint does not record its config"
+        questions.ask(draft, reason, questions.for_own_config(draft))
         return None
     if name not in PRESETS.configs:
-        raise _ask_for_config(name, weights, assets, unanswered)
+        raise _ask_for_config(name, weights, assets, questions.for_own_config(draft))
     config = PRESETS.configs[name]
     if config.policy != weights.policy:
         raise SetupError(
@@ -86,23 +84,19 @@ def apply_presets(
     draft.set("preset", name, **robot.recipe, **config.recipe, relative_actions=relative)
     if name == released:
         draft.set("preset", f"the released {name}", **robot.released)
-    if config.before_september_2025 and (name == released or saved_at < _SEPTEMBER_2025):
+    if config.before_september_2025 and (name == released or saved_at < SEPTEMBER_2025):
         draft.set("preset", f"{name} before September 2025", **config.before_september_2025)
+    elif config.before_september_2025 and saved_at == UNDATED:
+        reason = f"{name} had z-scores until September 2025, and this checkpoint has no date"
+        questions.ask(draft, reason, questions.normalization(draft))
+    if config.robot == "aloha" and name != released and saved_at < JULY_2025:
+        reason = "openpi changed ALOHA's gripper conversion after this checkpoint was saved"
+        questions.ask(draft, reason, ["robot_conversion"])
     return config
 
 
-def _unanswered(policy: PolicyKind, draft: Draft, saved_at: float) -> list[str]:
-    """What has no safe default, since openpi's own configs differ in it."""
-    own = {"pi0": [], "pi05": ["state_in_prompt"], "pi0_fast": ["black_slots"]}[policy]
-    if draft.get("state_dim") == draft.get("action_dim") == ALOHA_DIMENSIONS:
-        own += ["robot_conversion"]
-    if policy == "pi0_fast" and saved_at < _SEPTEMBER_2025:
-        own += ["state_normalization", "action_normalization"]
-    return [field for field in (*_CUSTOM, *own) if not draft.overridden(field)]
-
-
 def _ask_for_config(
-    name: str | None, weights: Weights, assets: Collection[str], unanswered: list[str]
+    name: str | None, weights: Weights, assets: Collection[str], own_fields: list[str]
 ) -> SetupError:
     fitting = {
         fit: config
@@ -116,5 +110,5 @@ def _ask_for_config(
         f"{problem}, and an openpi checkpoint does not record its robot or horizon. Pass the one "
         f"that it was trained with as --config; those that fit these weights are "
         f"{', '.join(names) or 'none'}. For a config of your own, pass --recipe with "
-        f"{', '.join(unanswered) or 'no --config'}"
+        f"{', '.join(own_fields)}, and no --config"
     )

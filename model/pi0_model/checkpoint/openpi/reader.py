@@ -1,12 +1,11 @@
 """openpi's checkpoints: Orbax from JAX, and safetensors from its PyTorch converter or trainer."""
 
 import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from pi0_model.checkpoint import safetensors_file
-from pi0_model.checkpoint.openpi import norm_stats
+from pi0_model.checkpoint import norm_stats, safetensors_file
+from pi0_model.checkpoint.openpi import questions
 from pi0_model.checkpoint.openpi.presets import Weights, apply_presets
 from pi0_model.checkpoint.stored import Extras, Stored, StoredTensor
 from pi0_model.errors import SetupError
@@ -44,9 +43,10 @@ def read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
     given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
     if not (given or draft.get("raw_units")):
         place = Path(extras.norm_stats).expanduser() if extras.norm_stats else folder
-        norm_stats.read_into(
-            draft, norm_stats.choose(place, config.asset if config else None), config is None
-        )
+        file = norm_stats.choose(place, config.asset if config else None)
+        found = norm_stats.read(file, draft)
+        norm_stats.fit_to_robot(draft, file, found)
+        questions.ask_about_padding(draft, norm_stats.width(found.get("state", {})))
     draft.set("preset", "action_horizon", n_action_steps=draft.get("action_horizon"))
     action_tokenizer = (config.action_tokenizer if config else None) or _ACTION_TOKENIZER
     return Stored(draft.finish(), tensors, action_tokenizer_name=action_tokenizer)
@@ -56,6 +56,9 @@ def _read_orbax(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], bo
     from pi0_model.checkpoint.openpi import jax_names, orbax  # so that others need no tensorstore
 
     arrays = orbax.Arrays(folder / "params")
+    if jax_names.has_lora_of_own_rank(arrays):
+        reason = "the LoRA's rank is not openpi's own, and its alpha is not recorded"
+        questions.ask(draft, reason, ["lora_scale"])
     scale = draft.get("lora_scale")
     tensors = jax_names.in_our_layout(arrays, 1.0 if scale is None else scale)
     if shape := arrays.shapes.get(jax_names.VISION_QUERY_BIAS):
@@ -71,7 +74,7 @@ def _read_pytorch(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], 
             f"{folder} was converted from a LoRA checkpoint, and openpi's converter drops the "
             "adapters: serve the checkpoint with the params/ folder instead"
         )
-    listed = safetensors_file.list_tensors(folder / "model.safetensors")
+    listed = safetensors_file.list_weights(folder)
     if any(tensor.name.startswith("model.") for tensor in listed):
         raise SetupError(
             f"{folder} has LeRobot's weights, but no config.json; copy the whole folder"
@@ -87,11 +90,11 @@ def _read_pytorch(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], 
 
 
 def _saved_at(folder: Path) -> float:
-    """In Unix seconds, or infinity where Orbax has not said."""
+    """In Unix seconds."""
     for file in filter(Path.exists, (folder / _SAVE_RECORD, folder / "params" / _SAVE_RECORD)):
         if type(nanoseconds := read_object(file).get("commit_timestamp_nsecs")) is int:
             return nanoseconds / 1e9
-    return math.inf
+    return questions.UNDATED
 
 
 def _converter_config(folder: Path) -> dict[str, object]:

@@ -17,6 +17,7 @@ import aiohttp
 import filelock
 import google_crc32c
 from fsspec.callbacks import Callback
+from fsspec.exceptions import FSTimeoutError
 from gcsfs.core import GCSFileSystem
 
 from pi0_model.errors import SetupError
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 LISTING_SECONDS = 15.0
 _STALL = aiohttp.ClientTimeout(sock_connect=15, sock_read=60)
+_UNREACHABLE = (aiohttp.ClientConnectionError, aiohttp.ClientHttpProxyError, FSTimeoutError)
 _STREAMS, _REPORT_SECONDS = 8, 5.0
 _ONLY_FOR_TRAINING = re.compile(r"(.*/)?(train_state/.*|training_state/.*|optimizer\.pt)")
 
@@ -39,7 +41,11 @@ def download(
     versions = cache / "gs" / f"{Path(prefix).name}-{_digest(prefix)}"
     try:
         bucket = GCSFileSystem(
-            token=credentials, version_aware=True, requests_timeout=_STALL, skip_instance_cache=True
+            token=credentials,
+            version_aware=True,
+            requests_timeout=_STALL,
+            skip_instance_cache=True,
+            session_kwargs={"trust_env": True},  # HTTPS_PROXY and NO_PROXY
         )
         listing = bucket.find(prefix, detail=True, timeout=LISTING_SECONDS)
     except Exception as error:  # gcsfs lets its HTTP and credential libraries' errors through
@@ -47,9 +53,12 @@ def download(
         if cached := list(versions.glob("version-*")):
             log.warning("cannot list %s (%s); using the copy in the cache", url, reason)
             return max(cached, key=lambda entry: entry.stat().st_mtime)
-        raise SetupError(
-            f"cannot list {url} ({reason}). A private bucket needs --bucket-credentials"
-        ) from error
+        remedy = (
+            "Check the network, and HTTPS_PROXY if it needs a proxy"
+            if isinstance(error, _UNREACHABLE)
+            else "A private bucket needs --bucket-credentials"
+        )
+        raise SetupError(f"cannot list {url} ({reason}). {remedy}") from error
     files = {
         name.removeprefix(prefix): entry
         for name, entry in sorted(listing.items())

@@ -27,26 +27,35 @@ HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>[^:]+))?(:(?P<fo
 DEMO = Path(__file__).parents[1] / "demo"
 SAVED_WEIGHTS = "pi0_serve_1.safetensors"  # ours; the number is the format's version
 
-_MARKERS = ("config.json", "model.safetensors", SAVED_WEIGHTS, "params/_METADATA")
-_HUB_FILES = ("*.json", "*.safetensors", "*.model", "params/*", "*_METADATA")
-# The checkpoint itself, a step's folder, a run's checkpoints folder, and a run's folder.
-_BELOW = ("", "pretrained_model/", "last/pretrained_model/", "checkpoints/last/pretrained_model/")
+LIVE, AVERAGED = "pretrained_model", "pretrained_model_ema"  # in a step's folder from LeRobot
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", SAVED_WEIGHTS)
+_MARKERS = ("config.json", *_WEIGHTS, "params/_METADATA")
+_HUB_FILES = (
+    *("*.json", "*.safetensors", "*.model", "params/*", "*_METADATA"),
+    *("*[Rr]ecipe*", "*pytorch_model_fsdp_0/.metadata"),  # only so that errors can name them
+)
+_STEPS_BELOW = ("", "last", "checkpoints/last")  # a step's folder, a run's checkpoints, and a run's
+# What editors, browsers and people make of the name recipe.json.
+_NEARLY_A_RECIPE = re.compile(
+    r"\s*recipes?\s*(\(\d+\))?(\.(json[c5]?|txt|rtf|ya?ml|toml))*[\s.]*", re.IGNORECASE
+)
 
 
 def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
-    return locate(source, bucket_credentials)[1]
+    return locate(source, bucket_credentials)[-1]
 
 
-def locate(source: str, bucket_credentials: str) -> tuple[Path, Path]:
-    """The folder that `source` names, and the one at or below it that holds the checkpoint."""
+def locate(source: str, bucket_credentials: str) -> list[Path]:
+    """The folders from the one that `source` names down to the one that holds the checkpoint."""
     path = Path(source).expanduser()
     if path.is_file() or (path.name == "params" and (path / "_METADATA").exists()):
         path = (
             path.parent if path.name in (*_MARKERS, "params", "adapter_model.safetensors") else path
         )
     where = f"{path}/"
-    if source == "demo" and not _checkpoint_in(path):
-        return DEMO, DEMO
+    if source == "demo" and not _down_to_checkpoint(path):
+        return [DEMO]
     if source.startswith("gs://"):
         from pi0_model.checkpoint.sources import gcs  # its libraries take a second to import
 
@@ -63,34 +72,66 @@ def locate(source: str, bucket_credentials: str) -> tuple[Path, Path]:
             ignore_patterns=[f"{inside}checkpoints/*", "*training_state/*", "*train_state/*"],
         )
         where = f"{source.partition(':')[0]}:{inside}"
-    if found := _checkpoint_in(path):
-        return path, found
+    if found := _down_to_checkpoint(path):
+        if found[-1] != path.absolute():
+            log.info("%s leads to %s", _shown(source), found[-1])
+        return found
     files = (
         f for stars in ("*", "*/*", "*/*/*") for m in _MARKERS for f in path.glob(f"{stars}/{m}")
     )
     raise _not_a_checkpoint(where, [file.relative_to(path).as_posix() for file in files])
 
 
-def find_recipe(named: Path, folder: Path, given: Path | None) -> Path | None:
+def find_recipe(above: list[Path], folder: Path, given: Path | None) -> Path | None:
     """A recipe.json from the named folder down to the weights, other than the given one."""
-    places = [folder / "params", folder, *(p for p in folder.parents if p.is_relative_to(named))]
-    files = [file for place in places if (file := place / "recipe.json").exists()]
-    files = [file for file in files if not (given and file.resolve() == given.resolve())]
+    places = [folder / "params", folder, *above]
+    if folder.name == AVERAGED and not (folder / "recipe.json").exists():
+        places.append(folder.with_name(LIVE))  # the same policy, with other weights
+    files = [
+        file
+        for place in places
+        for file in sorted({place / "recipe.json", *place.glob("*")})  # it may not be listable
+        if _NEARLY_A_RECIPE.fullmatch(file.name)
+        and file.is_file()
+        and not (given and file.resolve() == given.resolve())
+    ]
+    if misnamed := [file for file in files if file.name != "recipe.json"]:
+        raise SetupError(
+            f"{str(misnamed[0])!r} looks like a recipe, but only recipe.json is read. Rename it "
+            "to that, pass it as --recipe, or move it away"
+        )
     if len(files) > 1:
         raise SetupError(f"{files[0]} and {files[1]} are both this checkpoint's recipe; keep one")
     return files[0] if files else None
 
 
-def _checkpoint_in(path: Path) -> Path | None:
-    folders = (path / below for below in _BELOW)
-    return next((f for f in folders if any((f / marker).is_file() for marker in _MARKERS)), None)
+def _down_to_checkpoint(path: Path) -> list[Path] | None:
+    """Each link is followed once, since training repoints `last` whenever it saves."""
+    top = path.resolve()
+    if _holds_checkpoint(top):
+        return [top]
+    for below in _STEPS_BELOW:
+        folders = [top]
+        for name in Path(below).parts:
+            folders.append((folders[-1] / name).resolve())
+        # LeRobot evaluates and publishes the averaged weights.
+        weights = folders[-1] / (AVERAGED if (folders[-1] / AVERAGED).is_dir() else LIVE)
+        if _holds_checkpoint(weights):
+            return [*folders, weights.resolve()]
+    return None
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    return any((folder / marker).is_file() for marker in _MARKERS)
 
 
 def _check_listing(url: str, names: Collection[str]) -> None:
     """Before a download, since a run's folder holds many times 12 GB."""
     if not names:
         raise SetupError(f"there is nothing at {url}")
-    if not any(below + marker in names for below in _BELOW[:2] for marker in _MARKERS):
+    if not any(
+        below + marker in names for below in ("", f"{LIVE}/", f"{AVERAGED}/") for marker in _MARKERS
+    ):
         raise _not_a_checkpoint(url.rstrip("/") + "/", names)
 
 
@@ -151,6 +192,9 @@ def find_tokenizer(given: str | None, folder: Path, trained_with: str | None) ->
             f"the checkpoint was trained with the tokenizer {trained_with!r}, which it does not "
             "hold; pass that tokenizer's folder as --tokenizer"
         )
+    openpi_cache = Path(os.environ.get("OPENPI_DATA_HOME") or "~/.cache/openpi").expanduser()
+    if file := tokenizer.file_in(openpi_cache / "big_vision"):
+        return file
     for name in tokenizer.FILE_NAMES:  # LeRobot's users have it already
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(PALIGEMMA_REPO, name), str):
             return Path(cached)

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from pi0_client.wire.requests import write_matrix
+from pi0_model.checkpoint import norm_stats
 from pi0_model.checkpoint.load import open_checkpoint
-from pi0_model.checkpoint.openpi import norm_stats
+from pi0_model.checkpoint.openpi import jax_names
 from pi0_model.checkpoint.openpi.presets import PRESETS, Weights, apply_presets
 from pi0_model.errors import ObservationError, SetupError
 from pi0_model.recipe.draft import Draft
@@ -27,14 +28,23 @@ STANDARD = [
     if facts["robot"] and facts["action_tokenizer"] in (None, "FASTTokenizer")
 ]
 DROID, LIBERO = "openpi_pi05_droid", "openpi_pi05_libero"
+Z_SCORES = dict.fromkeys(("state_normalization", "action_normalization"), "mean_std")
+
+
+def lines_asked_for(copy, **options):
+    with pytest.raises(SetupError, match="Add to a recipe") as refusal:
+        copy.open(**options)
+    lines = re.findall(r'("\w+": \S+) \(', str(refusal.value))
+    return json.loads("{" + ", ".join(lines) + "}")
 
 
 def preset(name, source="here"):
     facts, draft = FACTS[name], Draft()
     if source == "here":
         draft.override("openpi_config", name, "the test")
+    draft.set("read", "the test", policy=facts["model"])
     weights = Weights(facts["model"], "lora" in facts["paligemma_variant"], facts["action_dim"])
-    return draft, apply_presets(source, weights, (), draft)
+    return draft, apply_presets(source, weights, (), draft, saved_at=1.78e9)
 
 
 def test_the_presets_are_openpis_configs():
@@ -98,17 +108,57 @@ def test_a_fast_libero_fine_tune_is_dated_by_its_save(editable, seconds, mode):
 def test_a_custom_robot_is_asked_what_openpi_s_configs_differ_in(editable):
     robot = {"cameras": [{"key": "top"}], "action_horizon": 9, "relative_actions": []}
     aloha, fast = editable("openpi_pi0_aloha"), editable("openpi_pi0_fast_droid")
-    with fast.json("_CHECKPOINT_METADATA") as record:
-        record["commit_timestamp_nsecs"] = int(1.745e18)  # April 2025
-    z_scores = dict.fromkeys(("state_normalization", "action_normalization"), "mean_std")
-    for copy, size, answers in ((aloha, 14, {"robot_conversion": "aloha"}), (fast, 8, z_scores)):
+    for copy, size, answers in (
+        (aloha, 14, {"robot_conversion": "aloha"}),
+        (fast, 8, Z_SCORES),
+        (editable(DROID), 8, Z_SCORES),
+    ):
         known = robot | {"state_dim": size, "action_dim": size}
-        known |= {"black_slots": [], "prompt_state_width": 0}
+        known |= {"black_slots": [], "prompt_state_width": 0, "state_in_prompt": True}
         copy.write_recipe(**known)
-        with pytest.raises(SetupError, match=f"--recipe with {', '.join(answers)}$"):
-            copy.open(config=None)
+        assert lines_asked_for(copy, config=None).keys() == answers.keys()
         copy.write_recipe(**known | answers)
         assert answers.items() <= vars(copy.open(config=None).recipe).items()
+
+
+def test_a_preset_with_its_own_cameras_is_asked_about_padding(editable):
+    copy, own = editable(DROID), {"cameras": [{"key": "top"}]}
+    copy.write_recipe(**own)
+    answer = lines_asked_for(copy)
+    assert answer == {"prompt_state_width": 0}
+    copy.write_recipe(**own | answer)
+    assert copy.open().recipe.cameras[0].key == "top"
+
+
+def test_a_date_that_leaves_a_preset_in_doubt_is_a_question(editable):
+    aloha, fast = editable("openpi_pi0_aloha"), editable("openpi_pi0_fast_droid")
+    with aloha.json("_CHECKPOINT_METADATA") as record:
+        record["commit_timestamp_nsecs"] = int(1.745e18)  # April 2025
+    assert lines_asked_for(aloha) == {"robot_conversion": "aloha"}
+    (fast.folder / "_CHECKPOINT_METADATA").unlink()
+    assert lines_asked_for(fast, config="pi0_fast_libero").keys() == Z_SCORES.keys()
+
+
+def test_a_lora_of_another_rank_is_asked_its_scale(editable, monkeypatch):
+    copy = editable("openpi_pi0_libero_lora")
+    monkeypatch.setattr(jax_names, "_OPENPI_RANKS", {copy.open().sizes.language.width: 16})
+    assert lines_asked_for(copy) == {"lora_scale": 1}
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda d: d["norm_stats"].update(action=d["norm_stats"].pop("actions")), "'action', 'st"),
+        (lambda d: d.update(d.pop("norm_stats")), "'actions', 'state'"),
+    ],
+)
+def test_statistics_under_other_keys_are_named(editable, edit, cause):
+    copy = editable(DROID)
+    with copy.json("assets/droid/norm_stats.json") as document:
+        edit(document)
+    with pytest.raises(SetupError, match=rf"its keys are \[{cause}") as refusal:
+        copy.open()
+    assert "raw_units" not in str(refusal.value)
 
 
 def test_a_recipe_in_the_params_folder_is_read(editable):
@@ -120,7 +170,7 @@ def test_a_recipe_in_the_params_folder_is_read(editable):
 def test_a_custom_robot_is_asked_what_its_prompt_held(editable):
     copy, prompts = editable(DROID), {}
     robot = {"cameras": [{"key": "top"}], "state_dim": 8, "action_dim": 8, "action_horizon": 9}
-    robot["relative_actions"] = []
+    robot |= {"relative_actions": []} | dict.fromkeys(Z_SCORES, "quantiles")
     for answer in ({"state_in_prompt": True}, {"prompt_state_width": 0}):
         copy.write_recipe(**robot)
         with pytest.raises(SetupError, match=next(iter(answer))):
@@ -278,13 +328,13 @@ def test_rtc_is_continuous_through_alohas_conversions_and_delta_joints(make_poli
 )
 def test_real_statistics_are_read_or_refused(folder, config, sizes, cause):
     (draft, _), file = preset(config), REAL_FILES / f"openpi-norm-{folder}/norm_stats.json"
-    for name, size in (sizes | {"policy": FACTS[config]["model"]}).items():
+    for name, size in sizes.items():
         draft.override(name, size, "the test")
     if cause:
         with pytest.raises(SetupError, match=cause):
-            norm_stats.read_into(draft, file)
+            norm_stats.fit_to_robot(draft, file, norm_stats.read(file, draft))
         return
-    norm_stats.read_into(draft, file)
+    norm_stats.fit_to_robot(draft, file, norm_stats.read(file, draft))
     recipe, stored = draft.finish(), json.loads(file.read_bytes())["norm_stats"]
     assert list(recipe.state_statistics.std) == stored["state"]["std"][: recipe.state_dim]
     assert list(recipe.action_statistics.mean) == stored["actions"]["mean"][: recipe.action_dim]

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+from pi0_model.checkpoint import stored
 from pi0_model.checkpoint.layout import infer_sizes, parts_by_parameter
 from pi0_model.checkpoint.openpi import jax_names, orbax
 from pi0_model.checkpoint.safetensors_file import in_our_layout
@@ -24,8 +25,8 @@ def weights_of(copy):
 
 
 def rewrite(copy, edit=lambda arrays: None, chunks=list, **layout):
-    stored = orbax.Arrays(copy.folder / "params")
-    values = {name: stored.read(name).float().numpy() for name in stored.shapes}
+    old = orbax.Arrays(copy.folder / "params")
+    values = {name: old.read(name).float().numpy() for name in old.shapes}
     edit(values)
     shutil.rmtree(copy.folder / "params")
     shapes = {name: array.shape for name, array in values.items()}
@@ -39,20 +40,46 @@ def uneven_halves(shape):
 
 
 @pytest.mark.parametrize(
-    "layout", [{"suffix": False}, {"zarr3": True}, {"ocdbt": False}, {"chunks": uneven_halves}]
+    "layout",
+    [
+        *({"suffix": False}, {"ocdbt": False}, {"chunks": uneven_halves}),
+        *({"zarr3": True}, {"zarr3": True, "chunks": uneven_halves}),
+    ],
 )
 def test_every_layout_gives_the_same_weights(editable, monkeypatch, layout):
     copy = editable(LORA)
     expected = weights_of(copy)
     rewrite(copy, **layout)
-    monkeypatch.setattr(orbax, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(stored, "PIECE_VALUES", 1500)  # several to a layer, as at full size
+    monkeypatch.setattr(orbax, "_READ_BYTES", 20_000)
     torch.testing.assert_close(weights_of(copy), expected, rtol=1e-6, atol=1e-7)
 
 
-def test_each_chunk_is_read_once_with_the_largest_first(editable, monkeypatch):
+@pytest.mark.skipif(not orbax._READS_RANGES, reason="this tensorstore reads only whole chunks")
+def test_openpis_own_encoding_is_decompressed_once_and_never_whole(editable, monkeypatch):
+    checkpoint, started = editable("openpi_pi05_droid").open(), []
+    start = orbax._StreamedChunk._start_over
+    monkeypatch.setattr(
+        orbax._StreamedChunk, "_start_over", lambda c: started.append(c) or start(c)
+    )
+    monkeypatch.delattr(orbax.Arrays, "read")
+    checkpoint.load_model(CPU, torch.float32)
+    assert (
+        len(started) == len(set(started)) == len({t.name for t in checkpoint.tensors.values()}) - 1
+    )
+
+
+def test_a_folder_that_is_saved_again_in_mid_load_is_refused(editable):
+    copy = editable("openpi_pi05_droid")
+    checkpoint = copy.open()
+    rewrite(copy, ocdbt=False)
+    with pytest.raises(SetupError, match="changed while"):
+        checkpoint.load_model(CPU, torch.float32)
+
+
+def test_other_encodings_read_each_chunk_once_with_the_largest_first(editable, monkeypatch):
     copy, reads, read = editable("openpi_pi05_droid"), [], orbax.Arrays.read
-    rewrite(copy, chunks=lambda shape: [*shape[:-1], shape[-1] // 2])
-    monkeypatch.setattr(orbax, "WHOLE_BYTES", 0)
+    rewrite(copy, chunks=lambda shape: [*shape[:-1], shape[-1] // 2], zarr3=True)
     monkeypatch.setattr(orbax.Arrays, "read", lambda *call: reads.append(call[1:]) or read(*call))
     weights_of(copy)
     assert len(reads) == len(set(map(repr, reads))) > 80

@@ -3,6 +3,8 @@
 import base64
 import json
 import logging
+import re
+import socket
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -137,3 +139,19 @@ def test_what_is_no_checkpoint_is_not_downloaded(bucket, url, cause):
     with pytest.raises(SetupError, match=cause):
         find_checkpoint(url)
     assert not bucket.fetched
+
+
+def test_a_proxy_is_used_and_one_that_is_down_is_not_blamed_on_credentials(bucket, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", nowhere)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", nowhere.replace("//", "//user:secret@"))
+        with monkeypatch.context() as hurried, pytest.raises(SetupError, match="PROXY") as refusal:
+            hurried.setattr(gcs, "LISTING_SECONDS", 0.3)
+            find_checkpoint(URL)
+        assert not re.search("credentials|secret", str(refusal.value))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{bucket.server_port}")
+        assert files_in(find_checkpoint(URL)) == files_in(FOLDER)

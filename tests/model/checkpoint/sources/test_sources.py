@@ -53,6 +53,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("OPENPI_DATA_HOME", str(tmp_path / "openpi"))
     yield server
     server.shutdown()
     server.server_close()
@@ -88,6 +89,13 @@ def test_a_tokenizer_in_the_checkpoint_needs_no_network(editable, site):
     assert copy.open(tokenizer=None).tokenizer.path.parent == copy.folder / "tokenizer"
     assert copy.open().tokenizer.path == reference.TOKENIZER
     assert not site.fetched
+
+
+def test_the_tokenizer_in_openpis_cache_needs_no_network(editable, site, tmp_path):
+    cached = tmp_path / "openpi/big_vision/paligemma_tokenizer.model"
+    cached.parent.mkdir(parents=True)
+    shutil.copy(reference.TOKENIZER, cached)
+    assert editable().open(tokenizer=None).tokenizer.path == cached and not site.fetched
 
 
 def test_a_custom_tokenizer_is_asked_for_not_replaced(editable, site):
