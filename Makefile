@@ -5,13 +5,17 @@ BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
 
-.PHONY: demo test lint benchmark stubs check-stubs check-floor check-image pins
+.PHONY: demo test test-lerobot lint benchmark stubs check-stubs check-floor check-image pins
 
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
 
 test: .venv/dev-installed .venv-openpi/installed
 	$(BIN)/pytest
+
+# Trains with LeRobot's own code, and serves the result. `make test` skips these.
+test-lerobot: .venv/dev-installed .venv-lerobot/installed
+	LEROBOT_PYTHON="$(CURDIR)/.venv-lerobot/bin/python" $(BIN)/pytest tests/with_lerobot
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
