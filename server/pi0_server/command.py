@@ -17,11 +17,14 @@ from pi0_server.monitoring import logs
 from pi0_server.policies.policy import Policy
 from pi0_server.server import serve
 from pi0_server.settings import Settings
+from pi0_server.slips import find_slips
 
 log = logging.getLogger(__name__)
 
 
 def run() -> NoReturn:
+    if slips := find_slips(sys.argv[1:], os.environ):
+        _exit(2, "; ".join(slips))
     try:
         settings = Settings(_cli_parse_args=True)  # type: ignore[call-arg]
     except SettingsError as error:

@@ -1,5 +1,6 @@
 """Every setting, as a flag or as a PI0_* environment variable."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,6 +8,13 @@ from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from pi0_server.policies.settings import PolicySettings
+
+
+def is_from_kubernetes(name: str, value: str) -> bool:
+    """A pod gets variables named after each Service, such as PI0_PORT=tcp://10.0.0.1:50051."""
+    if name.upper().endswith("PORT") and re.match(r"(tcp|udp|sctp)://", value):
+        return True
+    return bool(re.search(r"_SERVICE_(HOST|PORT(_\w+)?)$|_PORT_\d+_(TCP|UDP|SCTP)(_\w+)?$", name))
 
 
 class Settings(BaseSettings, PolicySettings):
@@ -55,7 +63,11 @@ class Settings(BaseSettings, PolicySettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_line_ends(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _without_noise(cls, given: dict[str, Any]) -> dict[str, Any]:
         """An environment file from Windows leaves a carriage return on each value."""
         stripped = {k: v.strip() if isinstance(v, str) else v for k, v in given.items()}
-        return {name: value for name, value in stripped.items() if value != ""}
+        return {
+            name: value
+            for name, value in stripped.items()
+            if value != "" and not is_from_kubernetes(name, str(value))
+        }

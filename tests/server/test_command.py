@@ -75,6 +75,7 @@ def test_a_bad_checkpoint_gets_one_message(editable):
     [
         ((), "--checkpoint"),
         ((*PI0, "--port", "http"), "--port"),
+        ((*PI0, "--token-file", ""), "--token-file is empty"),
         ((*PI0, "--dtype", "float16"), "--dtype"),
         ((*PI0, "--token", "secret", "--Key=secret", "--fp16"), "--token ... --Key=... --fp16 ("),
     ],

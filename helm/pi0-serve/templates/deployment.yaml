@@ -34,7 +34,7 @@ spec:
     spec:
       serviceAccountName: {{ include "pi0.name" . }}
       automountServiceAccountToken: false
-      # A Service named pi0 would otherwise set PI0_PORT.
+      # A Service named pi0 would set PI0_PORT. The server ignores those, but needs none.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add $v.drainSeconds 15 }}
       securityContext:
