@@ -216,11 +216,12 @@ def dashboards():
         ),
         graph(
             "Memory",
-            "What torch holds on the GPU, and the process on the host.",
+            "What torch holds on the GPU, the process on the host, and of that, large messages.",
             "bytes",
             {
                 "GPU {{instance}}": now("device_memory_bytes"),
                 "host {{instance}}": now("process_resident_memory_bytes"),
+                "messages {{instance}}": now("large_message_bytes"),
             },
         ),
         graph(

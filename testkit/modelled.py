@@ -1,6 +1,6 @@
 """A real server around an engine that only waits. Figures from it are modelled, not measured.
 
-    python -m testkit.modelled h100|serial|zero [pi0-serve flags]
+    python -m testkit.modelled h100|serial|slow|zero [pi0-serve flags]
 
 Its actions are a ramp that starts from the robot's state, so a client can tell
 whose chunk it got, and whether a step was skipped or repeated.
@@ -28,6 +28,7 @@ from testkit import reference
 MODELS = {
     "h100": {1: 0.052, 2: 0.065, 4: 0.092, 8: 0.147},
     "serial": {1: 0.052},
+    "slow": {1: 0.4},
     "zero": {8: 0.0},
 }
 
@@ -81,6 +82,6 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[2:]])
     if sys.argv[1] == "serial":  # a serial server has no admission either
-        Admission.admit = lambda *_: True
+        Admission._fits = lambda *_: True
     resize = os.environ.get("RESIZE", "bilinear")
     uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]], image_resize=resize), settings))

@@ -8,6 +8,7 @@ import sys
 import threading
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 COMMAND = (sys.executable, "-m", "pi0_server")
 
@@ -42,6 +43,9 @@ class ServerProcess:
     def peak_memory_gib(self):
         return peak_memory_gib(self.process.pid)
 
+    def status(self, field):
+        return process_status(self.process.pid, field)
+
     def __enter__(self):
         try:
             self.wait_for("ready on")
@@ -68,5 +72,9 @@ class ServerProcess:
 
 
 def peak_memory_gib(pid):
-    with open(f"/proc/{pid}/status") as status:  # noqa: PTH123
-        return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) / 2**20
+    return process_status(pid, "VmHWM") / 2**20
+
+
+def process_status(pid, field):
+    """A number from /proc. Sizes are in KiB."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

@@ -1,11 +1,13 @@
 """A client that knows only the .proto, as one in another language would."""
 
 import contextlib
+import io
 import queue
 import re
 
 import grpc
 import numpy as np
+from PIL import Image
 
 from pi0_proto import policy_pb2 as pb
 from testkit.server_process import http_get
@@ -14,6 +16,12 @@ from testkit.server_process import http_get
 def raw_frame(camera, pixels):
     raw = pb.RawImage(height=len(pixels), width=pixels.shape[1], rgb=pixels.tobytes())
     return pb.Frame(camera=camera, raw=raw)
+
+
+def jpeg_frame(camera, height, width):
+    file = io.BytesIO()
+    Image.radial_gradient("L").resize((width, height)).convert("RGB").save(file, "JPEG")
+    return pb.Frame(camera=camera, encoded=file.getvalue())
 
 
 def request_for(case, request_id=1, frame=raw_frame):
@@ -35,13 +43,23 @@ def actions_of(response):
     return np.array(matrix.values, np.float32).reshape(matrix.rows, matrix.columns)
 
 
+def bearer(token):
+    return token and [("authorization", f"Bearer {token}")]
+
+
+def join(rate, deadline_ms, robot_id=""):
+    return pb.InferRequest(
+        join=pb.Join(requests_per_second=rate, deadline_ms=deadline_ms, robot_id=robot_id)
+    )
+
+
 class Stream:
-    def __init__(self, channel):
+    def __init__(self, channel, token=None, **options):
         self._outbox = queue.SimpleQueue()
         infer = channel.stream_stream(
             "/pi0.v1.PolicyService/Infer", response_deserializer=pb.InferResponse.FromString
         )
-        self.responses = infer(iter(self._outbox.get, None), timeout=120)
+        self.responses = infer(iter(self._outbox.get, None), 120, bearer(token), **options)
 
     def send(self, request):
         self._outbox.put(request if isinstance(request, bytes) else request.SerializeToString())
@@ -51,13 +69,16 @@ class Stream:
 
     def ask(self, request):
         self.send(request)
-        return next(self.responses)
+        return self.answer()
+
+    def answer(self):
+        return next(response for response in self.responses if not response.notice)
 
 
 @contextlib.contextmanager
-def open_stream(address):
+def open_stream(address, token=None, **options):
     with grpc.insecure_channel(address) as channel:
-        stream = Stream(channel)
+        stream = Stream(channel, token, **options)
         yield stream
         stream.finish_sending()
 

@@ -4,40 +4,27 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-
-import grpc
-import websockets.asyncio.server
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from functools import partial
 
 from pi0_model.errors import SetupError
 from pi0_server.access.access import Access, read_access
 from pi0_server.batching.dispatcher import Dispatcher
+from pi0_server.endpoints.grpc_calls import GrpcConnection
+from pi0_server.endpoints.listener import Connection, Listener
 from pi0_server.endpoints.openpi_port import OpenpiEndpoint
-from pi0_server.endpoints.service import SERVICE_NAME, PolicyService
-from pi0_server.monitoring.health import ProbeServer
+from pi0_server.endpoints.probes import Probes
+from pi0_server.endpoints.service import PolicyService
 from pi0_server.monitoring.metrics import Metrics
-from pi0_server.policies.policy import MAX_MESSAGE_BYTES, Policy
+from pi0_server.policies.policy import Policy
 from pi0_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = (
-    # By default a second server could bind the same port, and take some of this one's robots.
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # A robot that vanishes without a word gives up its place after these two.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
-)
 _GRACE_SECONDS = 1.0
 
 
@@ -48,50 +35,35 @@ class Server:
         self._access = access
         self._metrics = Metrics()
         self._service = PolicyService(self._metrics, access)
-        self._openpi: websockets.asyncio.server.Server | None = None
-        self._health = health.aio.HealthServicer()
-        self._grpc = grpc.aio.server(handlers=[self._service.handler()], options=_OPTIONS)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(services, self._grpc)
+        self._probes = Probes(self._metrics.registry)
+        self._listeners: list[Listener] = []
 
     async def listen(
         self, host: str, port: int, metrics_port: int, openpi_port: int | None = None
     ) -> None:
-        host = host.strip("[]")
+        host, tls = host.strip("[]"), self._access.tls
         prefix = f"[{host}]" if ":" in host else host
-        wanted, tls, bind = f"{prefix}:{port}", self._access.tls, self._grpc
-        try:
-            port = (
-                bind.add_secure_port(wanted, tls.for_grpc())
-                if tls
-                else bind.add_insecure_port(wanted)
-            )
-            self.address = f"{prefix}:{port}"
-        except RuntimeError:
-            raise SetupError(
-                f"cannot listen on {prefix}:{port}: the port is in use (choose another --port), "
-                "or --host is not an address of this machine"
-            ) from None
-        try:
-            self._probes = ProbeServer(host, metrics_port, self._metrics.registry)
-        except OSError as error:
-            raise SetupError(
-                f"cannot listen on {prefix}:{metrics_port}: {error.strerror} (see --metrics-port)"
-            ) from None
-        self.metrics_url = f"http://{prefix}:{self._probes.server_port}"
-        if openpi_port is not None:
+
+        def bind(flag: str, port: int, connect: Callable[[], Connection], alpn: str = "") -> str:
+            """`alpn` names the protocol to TLS. A port with none is never encrypted."""
+            context = partial(tls.context, alpn) if tls and alpn else None
             try:
-                self._openpi = await OpenpiEndpoint(self._service).listen(host, openpi_port, tls)
+                self._listeners.append(Listener(host, port, connect, context))
             except OSError as error:
                 raise SetupError(
-                    f"cannot listen on {prefix}:{openpi_port}: {error.strerror} (see --openpi-port)"
+                    f"cannot listen on {prefix}:{port}: {os.strerror(error.errno or 0)} "
+                    f"(see --host and {flag})"
                 ) from None
-            openpi_port = next(iter(self._openpi.sockets)).getsockname()[1]
-            self.openpi_url = f"{'wss' if tls else 'ws'}://{prefix}:{openpi_port}"
+            return f"{prefix}:{self._listeners[-1].port}"
+
+        self.address = bind("--port", port, partial(GrpcConnection, self._service.route), "h2")
+        probes = bind("--metrics-port", metrics_port, self._probes.new_connection)
+        self.metrics_url = f"http://{probes}"
+        if openpi_port is not None:
+            connect = OpenpiEndpoint(self._service).new_connection
+            openpi = bind("--openpi-port", openpi_port, connect, "http/1.1")
+            self.openpi_url = f"{'wss' if tls else 'ws'}://{openpi}"
             log.info("openpi's protocol is at %s", self.openpi_url)
-        await self._set_ready(False)
-        await self._grpc.start()
         log.info("listening on %s, with metrics and probes at %s", self.address, self.metrics_url)
 
     async def run(self, load: Callable[[], Policy]) -> None:
@@ -103,9 +75,10 @@ class Server:
         try:
             policy = await asyncio.wrap_future(engine_thread.submit(load))
             gc.freeze()  # or a full collection would walk torch's objects in mid-request
+            _keep_freed_memory()
             dispatcher = Dispatcher(policy.engine, engine_thread, self._metrics.engine_seconds.inc)
             self._service.open(policy, dispatcher)
-            await self._set_ready(True)
+            self._set_ready(True)
             log.info("ready on %s after %.1f s", self.address, time.monotonic() - started)
             await dispatcher.failure
         except Exception:
@@ -113,26 +86,29 @@ class Server:
             raise
         finally:
             following.cancel()
-            await self._set_ready(False)
-            if self._openpi:
-                self._openpi.close()
-            await self._grpc.stop(_GRACE_SECONDS)
-            self._probes.close()
+            self._set_ready(False)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._service.stop(), _GRACE_SECONDS)
+            await asyncio.gather(*(listener.close() for listener in self._listeners))
             engine_thread.shutdown(wait=False)
 
     async def drain(self, seconds: float) -> None:
         """Take no new robot, and go on serving those that are here until they have moved."""
-        await self._set_ready(False)
+        self._set_ready(False)
         log.info("draining: robots have %g s to move to another replica", seconds)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._service.drain(), seconds)
 
-    async def _set_ready(self, ready: bool) -> None:
+    def _set_ready(self, ready: bool) -> None:
         self._probes.passing["/readyz"] = ready
         self._metrics.ready.set(ready)
-        statuses = health_pb2.HealthCheckResponse
-        for service in ("", SERVICE_NAME):
-            await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
+        self._service.standard.set_serving(ready)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each message's buffers to the kernel, and the next one pays in page faults,
+    until a larger block has been freed. From then on it keeps twice that size (see mallopt(3))."""
+    bytes(31 * 2**20)
 
 
 async def serve(load: Callable[[], Policy], settings: Settings) -> None:

@@ -119,6 +119,8 @@ HEALTHY = {
     'pi0_requests_total outcome="inference_failed"': "0+0x15 1+0x15",
     'pi0_refusals_total cause="state"': "0+1x30",
     "pi0_deadlines_missed_total": "0+1x30",
+    "pi0_token_file_problems": "0+0x30",
+    'pi0_requests_total outcome="busy"': "0+1x30",
     "pi0_states_out_of_range_total": "0+1x30",
     'pi0_policy_info engine="eager, prepacked weights; float32 on cpu"': "1+0x30",
 }
@@ -135,6 +137,8 @@ TROUBLES = {
     ),
     "Pi0RequestsRefused": ('pi0_refusals_total cause="state"', "0+120x30", {"cause": "state"}),
     "Pi0StatesOutOfRange": ("pi0_states_out_of_range_total", "0+12x30", {}),
+    "Pi0TokenFileDamaged": ("pi0_token_file_problems", "1+0x30", {}),
+    "Pi0ClientsTurnedAway": ('pi0_requests_total outcome="busy"', "0+30x30", {"outcome": "busy"}),
     "Pi0SlowEnginePath": ("pi0_engine_fallback", "1+0x30", {}),
 }
 

@@ -31,6 +31,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Robots are turned away. Add a replica.
+      - alert: Pi0ClientsTurnedAway
+        expr: rate(pi0_requests_total{job="pi0-serve", outcome="busy"}[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The robots leave no time for other clients. Give those a replica of their own.
+      - alert: Pi0TokenFileDamaged
+        expr: pi0_token_file_problems{job="pi0-serve"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The token file is damaged or unreadable, so a restart would fail. The log says where.
       - alert: Pi0InferenceFailing
         expr: increase(pi0_requests_total{job="pi0-serve", outcome="inference_failed"}[5m]) > 2
         labels: {severity: critical}

@@ -2,17 +2,13 @@
 
 import logging
 import ssl
-import time
 from pathlib import Path
-from typing import Any
-
-import grpc
 
 from pi0_model.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_HANDOVER_SECONDS = 0.03  # open streams may stall too, so well under a Controller's patience
+_PROTOCOLS = ("h2", "http/1.1")  # of the gRPC port, and of the openpi port
 
 
 class Tls:
@@ -26,38 +22,11 @@ class Tls:
         except OSError as error:
             raise SetupError(self._problem(error)) from None
 
-    def for_grpc(self) -> grpc.ServerCredentials:
-        in_use = self._files
-
-        def configuration() -> grpc.ServerCertificateConfiguration:
-            certificate, key, *client_ca = in_use
-            return grpc.ssl_server_certificate_configuration([(key, certificate)], *client_ca)
-
-        def renewed() -> grpc.ServerCertificateConfiguration | None:
-            nonlocal in_use
-            self._refresh()
-            if in_use is self._files:
-                return None
-            in_use = self._files
-            # gRPC frees the old one even if a handshake is about to take it, and then crashes
-            # (github.com/grpc/grpc/issues/36693). Its lock holds later ones back meanwhile.
-            time.sleep(_HANDOVER_SECONDS)
-            return configuration()
-
-        fetcher: Any = renewed  # the stubs do not know that None means unchanged
-        return grpc.dynamic_ssl_server_credentials(configuration(), fetcher, self._mutual)
-
-    def for_asyncio(self) -> ssl.SSLContext:
-        def use_the_latest(connection: Any, *_: object) -> None:
-            self._refresh()
-            connection.context = self._context
-
-        listening = self._new_context()
-        listening.sni_callback = use_the_latest
-        # A resumed session would skip the check against an authority that has since been replaced.
-        listening.options |= ssl.OP_NO_TICKET
-        listening.num_tickets = 0
-        return listening
+    def context(self, protocol: str) -> ssl.SSLContext:
+        """For one new connection. A renewal makes new contexts and never alters one, so it cannot
+        disturb a handshake, and no session from before it can be resumed."""
+        self._refresh()
+        return self._contexts[protocol]
 
     def _refresh(self) -> None:
         try:
@@ -69,16 +38,17 @@ class Tls:
 
     def _load(self) -> None:
         while (files := self._read()) != self._files:
-            context = self._new_context()
+            contexts = {protocol: self._new_context(protocol) for protocol in _PROTOCOLS}
             if self._read() == files:  # or else what it checked may not be what we read
-                self._context, self._files = context, files
+                self._contexts, self._files = contexts, files
 
     def _read(self) -> list[bytes]:
         return [path.read_bytes() for path in self._paths]
 
-    def _new_context(self) -> ssl.SSLContext:
+    def _new_context(self, protocol: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(self._paths[0], self._paths[1], password="")
+        context.set_alpn_protocols([protocol])
         if self._mutual:
             context.verify_mode = ssl.CERT_REQUIRED
             context.load_verify_locations(self._paths[2])

@@ -1,16 +1,21 @@
-"""Whether one more robot can be kept on time, with all who are here. Pure logic, in seconds."""
+"""Which robots have a reservation, and what it entitles them to. Pure logic, in seconds."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 
-from pi0_server.batching.scheduler import Cost
+Cost = Callable[[int, int, int], float]  # of a batch: its size, cameras and text tokens
 
-_HEADROOM = 0.9  # for the network, the host's own work, and requests from outside the fleet
+BURST = 3  # requests that a robot may send at once, as after a reset or a dropped chunk
+UNUSED_SECONDS = 10.0
+SLACK_SHARE = 0.8  # other work may delay a robot's chunk up to this share of its deadline
+_HEADROOM = 0.9  # for the network and the host's own work
+_REFILL = 1.05  # faster than the rate, or a robot that kept to it would never regain its burst
+_STREAMS_PER_ID = 4  # a live one, and dead ones that have not timed out yet
 
 
-@dataclass
+@dataclass(frozen=True)
 class Needs:
     rate: float  # requests a second
     deadline: float
@@ -19,36 +24,110 @@ class Needs:
     robot_id: str = ""
 
 
+@dataclass
+class _Reservation:
+    needs: Needs
+    can_be_on_time: bool  # if not, nothing is held back for it, and it runs in the slack
+    asked_at: float = -math.inf
+    expires_at: float = math.inf
+    next_turn: float = -math.inf  # when its next request would come, if all had kept to its rate
+
+
 class Admission:
     def __init__(self, cost: Cost, max_batch: int) -> None:
         self._cost = cost
         self._max_batch = max_batch
-        self._robots: dict[Hashable, Needs] = {}
-        self.shortest_deadline = math.inf
+        self._declared: dict[Hashable, _Reservation] = {}
+        self._held: dict[Hashable, _Reservation] = {}  # less those that expired or were taken over
+        self._next_expiry = math.inf
+        self._serving_times: list[float] | None = None  # for `_held`, once they are needed
+        self.shortest_deadline = math.inf  # of the robots that time is held back for
 
-    def admit(self, robot: Hashable, needs: Needs) -> bool:
-        """A first robot is always admitted: there is nobody for it to make late."""
-        others = {n.robot_id or stream: n for stream, n in self._robots.items()}
-        others.pop(needs.robot_id, None)
-        if others and not self._fits([*others.values(), needs]):
+    @property
+    def holds_time_back(self) -> bool:
+        return self.shortest_deadline < math.inf
+
+    def admit(self, robot: Hashable, needs: Needs, now: float) -> bool:
+        """A lone robot is always admitted: there is nobody for it to make late."""
+        self.expire(now)
+        twins = [r for r, old in self._declared.items() if old.needs.robot_id == needs.robot_id]
+        takes_over = needs.robot_id and len(twins) < _STREAMS_PER_ID
+        replaced = next((r for r in reversed(twins) if takes_over and r in self._held), None)
+        reservation = _Reservation(needs, self._can_be_on_time(needs))
+        if replaced is not None:  # joining again does not refill the burst
+            reservation.next_turn = self._held[replaced].next_turn
+        return self._hold(robot, reservation, now, replaced)
+
+    def claim(self, robot: Hashable, now: float) -> bool:
+        """For each request. False if the robot has lost its reservation, and no longer fits."""
+        self.expire(now)
+        if (reservation := self._declared.get(robot)) is None:
+            return True
+        if robot not in self._held and not self._hold(robot, reservation, now):
             return False
-        self._robots[robot] = needs
-        self.shortest_deadline = min(self.shortest_deadline, needs.deadline)
+        reservation.asked_at = now
+        self._prolong(reservation, now)
         return True
 
     def observe(self, robot: Hashable, cameras: int, tokens: int) -> None:
-        if needs := self._robots.get(robot):
-            needs.cameras, needs.tokens = cameras, tokens
+        """A robot that sends more cameras than it declared must fit anew, at its next claim."""
+        if (reservation := self._declared.get(robot)) is None:
+            return
+        needs = reservation.needs
+        if cameras > needs.cameras:
+            self._release(robot)
+        if (cameras, tokens) != (needs.cameras, needs.tokens):
+            reservation.needs = replace(needs, cameras=cameras, tokens=tokens)
+            self._serving_times = None
 
     def leave(self, robot: Hashable) -> None:
-        if self._robots.pop(robot, None):
-            self.shortest_deadline = min(
-                (n.deadline for n in self._robots.values()), default=math.inf
-            )
+        self._declared.pop(robot, None)
+        self._release(robot)
 
-    def occupancy(self, usual: Needs, most: int) -> tuple[int, int]:
-        """The robots here, and how many more like the busiest (or `usual`) fit. From any thread."""
-        robots = list(self._robots.values())
+    def expire(self, now: float) -> None:
+        if now >= self._next_expiry:
+            for robot in [r for r, held in self._held.items() if held.expires_at <= now]:
+                self._release(robot)
+            self._next_expiry = min((r.expires_at for r in self._held.values()), default=math.inf)
+
+    def has_declared(self, robot: Hashable) -> bool:
+        return robot in self._declared
+
+    def reserved_from(self, robot: Hashable) -> float:
+        """From when the robot's next request is within its allowance."""
+        reservation = self._declared.get(robot)
+        if not (reservation and reservation.can_be_on_time):
+            return math.inf
+        return reservation.next_turn - (BURST - 1) / reservation.needs.rate
+
+    def promised_by(self, robot: Hashable, arrived: float) -> float:
+        """What admission counted on. A request of a burst is promised no sooner than its turn."""
+        reservation = self._declared[robot]
+        return max(arrived, reservation.next_turn) + _HEADROOM * reservation.needs.deadline
+
+    def spend(self, robot: Hashable, arrived: float) -> None:
+        reservation = self._declared[robot]
+        period = 1 / (_REFILL * reservation.needs.rate)
+        reservation.next_turn = max(arrived, reservation.next_turn) + period
+
+    def slack_ends(self, now: float, but_for: Hashable = None) -> float:
+        """When the engine must be free again, for the requests that robots are yet to send."""
+        if not self.holds_time_back:
+            return math.inf
+        if self._serving_times is None:
+            self._serving_times = self._times_to_serve([r.needs for r in self._held.values()])
+        needed_by = sorted(
+            max(now, held.asked_at + 1 / held.needs.rate) + SLACK_SHARE * held.needs.deadline
+            for robot, held in self._held.items()
+            if robot != but_for
+        )
+        starts = (by - self._serving_times[count] for count, by in enumerate(needed_by, 1))
+        return min(starts, default=math.inf)
+
+    def occupancy(self, usual: Needs, most: int, now: float) -> tuple[int, int]:
+        """The places taken, and how many more like the busiest (or `usual`) fit. Any thread."""
+        rivals = self._rivals(self._can_be_on_time(usual)).values()
+        robots = [held.needs for held in rivals if held.expires_at > now]
         another = max(robots, key=lambda needs: needs.rate, default=usual)
 
         def is_too_many(more: int) -> bool:
@@ -57,16 +136,54 @@ class Admission:
         limit = next((2**i for i in range(most.bit_length()) if is_too_many(2**i)), most + 1)
         return len(robots), max(bisect_left(range(1, limit), True, key=is_too_many), not robots)
 
-    def _fits(self, robots: list[Needs]) -> bool:
+    def _hold(
+        self, robot: Hashable, reservation: _Reservation, now: float, replaced: Hashable = None
+    ) -> bool:
+        others = self._rivals(reservation.can_be_on_time)
+        others.pop(replaced, None)
+        if others and not self._fits([*(r.needs for r in others.values()), reservation.needs]):
+            return False
+        self._declared[robot], self._held = reservation, others | {robot: reservation}
+        self._prolong(reservation, now)
+        self._recount()
+        return True
+
+    def _rivals(self, can_be_on_time: bool) -> dict[Hashable, _Reservation]:
+        """A robot that would be late even alone gives way to one that need not be."""
+        held = self._held.copy().items()
+        return {robot: r for robot, r in held if r.can_be_on_time or not can_be_on_time}
+
+    def _prolong(self, reservation: _Reservation, now: float) -> None:
+        needs = reservation.needs
+        usual_gap = max(min(1 / needs.rate, 30), self._cost(1, needs.cameras, needs.tokens))
+        reservation.expires_at = now + UNUSED_SECONDS + 2 * usual_gap
+        self._next_expiry = min(self._next_expiry, reservation.expires_at)
+
+    def _release(self, robot: Hashable) -> None:
+        if self._held.pop(robot, None):
+            self._recount()
+
+    def _recount(self) -> None:
+        deadlines = (r.needs.deadline for r in self._held.values() if r.can_be_on_time)
+        self.shortest_deadline, self._serving_times = min(deadlines, default=math.inf), None
+
+    def _can_be_on_time(self, needs: Needs) -> bool:
+        return self._cost(1, needs.cameras, needs.tokens) <= min(needs.deadline, 1 / needs.rate)
+
+    def _times_to_serve(self, robots: list[Needs]) -> list[float]:
+        """At index n, the least time in which n of their requests can be answered."""
         cameras, tokens = max(n.cameras for n in robots), max(n.tokens for n in robots)
         sizes = range(1, min(self._max_batch, len(robots)) + 1)
         cost = {size: self._cost(size, cameras, tokens) for size in sizes}
-        # to_serve[n]: the least time in which n requests can be answered.
-        to_serve = [0.0]
+        times = [0.0]
         for count in range(1, len(robots) + 1):
-            to_serve.append(min(cost[s] + to_serve[max(count - s, 0)] for s in sizes))
+            times.append(min(cost[s] + times[max(count - s, 0)] for s in sizes))
+        return times
 
-        if sum(n.rate for n in robots) * min(cost[s] / s for s in sizes) > _HEADROOM:
+    def _fits(self, robots: list[Needs]) -> bool:
+        to_serve = self._times_to_serve(robots)
+        each = min(to_serve[size] / size for size in range(1, len(to_serve)))
+        if sum(n.rate for n in robots) * each > _HEADROOM:
             return False
         # The worst case: all who are this urgent ask at once, just as a batch of the others starts.
         deadlines = sorted(n.deadline for n in robots)

@@ -1,15 +1,21 @@
-"""Which waiting requests run next. Pure logic: the time is passed in, in seconds."""
+"""Which waiting requests run next. Pure logic: the time is passed in, in seconds.
+
+A request within its robot's allowance is reserved. Any other runs in the slack: the engine's time
+that no reserved request needs, whether it is waiting or yet to come.
+"""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-T = TypeVar("T")
-Cost = Callable[[int, int, int], float]  # of a batch: its size, cameras and text tokens
+from pi0_server.batching.admission import SLACK_SHARE, Admission, Cost
 
-# Under any load, one request with no deadline is given one this often.
-PATIENCE = 1.0
+T = TypeVar("T")
+
+PATIENCE = 1.0  # in the slack, no request's deadline counts as later than this
+BUSY_SECONDS = 2.0  # with no slack for this long, those who wait for it are told so
+_RECHECK_SECONDS = 0.05
 _LOOKAHEAD = 3  # batches
 
 
@@ -29,15 +35,17 @@ class Scheduler(Generic[T]):
     def __init__(self, cost: Cost, max_batch: int) -> None:
         self._cost = cost
         self._max_batch = max_batch
-        self._waiting: dict[Hashable, Job[T]] = {}  # oldest first
+        self.admission = Admission(cost, max_batch)
+        self._waiting: dict[Hashable, Job[T]] = {}
         self._waiting_since: dict[Hashable, float] = {}
-        self._unhurried_served_at = -math.inf
+        self._slack_used_until = -math.inf
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, job: Job[T]) -> Job[T] | None:
         """Return the job that this one supersedes. It keeps that one's place in line."""
+        self.admission.observe(job.robot, job.cameras, job.tokens)
         superseded = self._waiting.get(job.robot)
         self._waiting[job.robot] = job
         self._waiting_since.setdefault(job.robot, job.arrived)
@@ -51,41 +59,106 @@ class Scheduler(Generic[T]):
         cameras, tokens = max(job.cameras for job in batch), max(job.tokens for job in batch)
         return self._cost(len(batch), cameras, tokens)
 
-    def peek(self, now: float, longest_unhurried: float = math.inf) -> list[Job[T]]:
-        """The batch that leaves the least lateness, and then clears the queue soonest.
-
-        Jobs with no deadline never stretch a batch past `longest_unhurried` seconds.
-        """
-        if len(self._waiting) < 2:
-            return list(self._waiting.values())
-        due = {job: job.deadline for job in self._waiting.values()}
-        if oldest := next((job for job in due if job.deadline == math.inf), None):
-            due[oldest] = (
-                max(self._waiting_since[oldest.robot], self._unhurried_served_at) + PATIENCE
-            )
-        order = sorted(due, key=due.__getitem__)[: _LOOKAHEAD * self._max_batch]
-
-        def outcome(size: int) -> tuple[float, float, int]:
-            rest = range(size, len(order), self._max_batch)
-            clock, lateness = now, 0.0
-            for batch in (order[:size], *(order[i : i + self._max_batch] for i in rest)):
-                clock += self.seconds_for(batch)
-                lateness += sum(max(clock - due[job], 0) for job in batch)
-            return round(lateness, 4), round(clock - now, 4), -size
-
-        sizes = [
-            size
-            for size in range(1, min(len(order), self._max_batch) + 1)
-            if size == 1
-            or due[order[size - 1]] < math.inf
-            or self.seconds_for(order[:size]) <= longest_unhurried
-        ]
-        return order[: min(sizes, key=outcome)]
-
-    def take(self, now: float, longest_unhurried: float = math.inf) -> list[Job[T]]:
-        batch = self.peek(now, longest_unhurried)
-        for job in batch:
-            self.remove(job.robot)
-            if job.deadline == math.inf:
-                self._unhurried_served_at = now
+    def peek(self, now: float) -> list[Job[T]]:
+        """The next batch. It is empty if all that waits would make a robot late."""
+        reserved: list[Job[T]] = []
+        others: list[Job[T]] = []
+        for job in self._waiting.values():
+            (reserved if self._is_reserved(job, now) else others).append(job)
+        if len(self._waiting) < 2 and not (others and self.admission.holds_time_back):
+            return reserved or others
+        due = {job: min(job.deadline, self._waiting_since[job.robot] + PATIENCE) for job in others}
+        others.sort(key=due.__getitem__)
+        if not reserved:
+            sizes = self._sizes_that_fit_the_slack([], others, now)
+            return others[: self._best_size(others, sizes, now, due)]
+        batch = self._most_urgent(reserved, now)
+        if others and len(batch) == len(reserved):  # the slack fills the rest of it
+            sizes = self._sizes_that_fit_the_slack(batch, others, now)
+            filled = [(batch + others)[:size] for size in reversed(sizes)]
+            return min(filled, key=lambda jobs: self.seconds_for(jobs) / len(jobs), default=batch)
         return batch
+
+    def take(self, now: float) -> list[Job[T]]:
+        self.admission.expire(now)
+        batch = self.peek(now)
+        for job in batch:
+            if self._is_reserved(job, now):
+                self.admission.spend(job.robot, self._waiting_since[job.robot])
+            else:
+                self._slack_used_until = now + self.seconds_for(batch)
+            self.remove(job.robot)
+        return batch
+
+    def turn_away(self, now: float) -> list[Job[T]]:
+        """Remove the jobs that have waited in vain for slack. A robot with a rate never does."""
+        if not self.admission.holds_time_back or now < self._slack_used_until + BUSY_SECONDS:
+            return []
+        jobs = [
+            self._waiting[robot]
+            for robot, since in self._waiting_since.items()
+            if now >= since + BUSY_SECONDS and not self.admission.has_declared(robot)
+        ]
+        for job in jobs:
+            self.remove(job.robot)
+        return jobs
+
+    def next_chance(self, now: float) -> float:
+        """When to look again, after `take` has left jobs waiting and the engine idle."""
+        return min([now + _RECHECK_SECONDS, *map(self.admission.reserved_from, self._waiting)])
+
+    def _is_reserved(self, job: Job[T], now: float) -> bool:
+        return self.admission.reserved_from(job.robot) <= now
+
+    def _promised_by(self, job: Job[T]) -> float:
+        promise = self.admission.promised_by(job.robot, self._waiting_since[job.robot])
+        return max(promise, job.deadline) if job.deadline < math.inf else promise
+
+    def _most_urgent(self, reserved: list[Job[T]], now: float) -> list[Job[T]]:
+        """A robot may ask for less time than it declared, but not at another's expense."""
+        promised = {job: self._promised_by(job) for job in reserved}
+        asked = {job: min(job.deadline, promised[job]) for job in reserved}
+        order = sorted(reserved, key=asked.__getitem__)
+        if self._outcome(order, self._max_batch, now, promised)[0]:
+            order.sort(key=promised.__getitem__)
+        sizes = range(1, min(len(order), self._max_batch) + 1)
+        return order[: self._best_size(order, sizes, now, promised, asked)]
+
+    def _sizes_that_fit_the_slack(
+        self, reserved: list[Job[T]], others: list[Job[T]], now: float
+    ) -> list[int]:
+        """For a batch of all of `reserved`, and the first of `others`."""
+        # A robot's own request is no reason to keep the engine free for it.
+        ends_by = self.admission.slack_ends(now, but_for=others[0].robot)
+        for job in reserved:
+            allowed = min(job.deadline, self._promised_by(job)) - job.arrived
+            ends_by = min(ends_by, job.arrived + SLACK_SHARE * allowed)
+        # A robot may also ask before its time, so it must never wait long behind a full batch.
+        longest = min(ends_by - now, self.admission.shortest_deadline / 3)
+        order = (reserved + others)[: self._max_batch]
+        return [
+            size
+            for size in range(len(reserved) + 1, len(order) + 1)
+            if self.seconds_for(order[:size]) <= (longest if size > 1 else ends_by - now)
+        ]
+
+    def _best_size(
+        self, order: list[Job[T]], sizes: Sequence[int], now: float, *dues: Mapping[Job[T], float]
+    ) -> int:
+        """The one that leaves the least lateness, and then clears the queue soonest."""
+        ahead = order[: _LOOKAHEAD * self._max_batch]
+        return min(
+            sizes, key=lambda size: (*self._outcome(ahead, size, now, *dues), -size), default=0
+        )
+
+    def _outcome(
+        self, order: list[Job[T]], size: int, now: float, *dues: Mapping[Job[T], float]
+    ) -> list[float]:
+        """With a first batch of `size` and then full ones: each lateness, and the total time."""
+        rest = range(size, len(order), self._max_batch)
+        clock, lateness = now, [0.0] * len(dues)
+        for batch in (order[:size], *(order[i : i + self._max_batch] for i in rest)):
+            clock += self.seconds_for(batch)
+            for index, due in enumerate(dues):
+                lateness[index] += sum(max(clock - due[job], 0) for job in batch)
+        return [round(seconds, 4) for seconds in (*lateness, clock - now)]

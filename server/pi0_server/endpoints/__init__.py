@@ -1,1 +1,1 @@
-"""The ports that robots connect to, their streams, and the limits on them."""
+"""The ports that robots and probes connect to, the streams, and the limits on them."""

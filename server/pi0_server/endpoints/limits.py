@@ -1,9 +1,18 @@
 """Limits that hold before a request costs anything."""
 
+from grpc import StatusCode
+
 from pi0_model.errors import ObservationError
 
 _MAX_FIELDS = 4096  # far more than the frames and unpacked state of any request
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+
+
+class EndStream(Exception):
+    """End the stream with a status that sends its client to another replica."""
+
+    def __init__(self, code: StatusCode, details: str) -> None:
+        self.code, self.details = code, details
 
 
 class TooManyRequests(ObservationError):
@@ -24,7 +33,7 @@ class RateLimit:
         self._left -= 1
 
 
-def check_field_count(message: bytes) -> None:
+def check_field_count(message: bytes | bytearray) -> None:
     """Parsing gives an empty frame 30 times its two bytes, and holds the event loop meanwhile."""
     at = 0
     for _ in range(_MAX_FIELDS):
@@ -39,7 +48,7 @@ def check_field_count(message: bytes) -> None:
     raise ObservationError(f"the message has over {_MAX_FIELDS} fields")
 
 
-def _varint(message: bytes, at: int) -> tuple[int, int]:
+def _varint(message: bytes | bytearray, at: int) -> tuple[int, int]:
     value = 0
     for count, byte in enumerate(message[at : at + 10]):
         value |= (byte & 127) << 7 * count

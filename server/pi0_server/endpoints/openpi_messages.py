@@ -8,30 +8,55 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_client.frames import as_array, as_pixels
-from pi0_client.wire.requests import read_state, write_frame
+from pi0_client.frames import as_array
+from pi0_client.wire.requests import read_state
 from pi0_model.errors import CameraError, ObservationError, PromptError, StateError
 from pi0_model.recipe import Recipe, StatePart
 from pi0_model.transforms import Transforms
 from pi0_proto import policy_pb2 as pb
-from pi0_server.policies.inputs import MAX_FRAMES, check_frame_size
+from pi0_server.policies.inputs import MAX_FRAMES, Incoming, check_frame_size
 
 _STATE_KEYS = ("state", "observation/state", "observation.state")
 _DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU]\d{1,6})")
 _MAX_ENTRIES = 4096  # of one list or map
 _MAX_CONTAINERS = 1024  # Python objects take many times the bytes that msgpack gives them
+_MAX_RESET_BYTES = 2**14
+_STEERING_KEYS = ("prev_action_chunk", "inference_delay")
 
 
-def read_observation(message: bytes | str, transforms: Transforms) -> pb.InferRequest:
+def replies_to_reset(message: bytes | bytearray) -> list[str] | None:
+    """What its sender expects back, or None if it is no reset. There is no episode to forget."""
+    if len(message) > _MAX_RESET_BYTES:
+        return None
+    try:
+        fields = _unpack(message)
+    except ObservationError:
+        return None
+    if isinstance(endpoint := fields.get("endpoint"), str) and endpoint == "reset":  # RoboArena
+        return ["reset successful"]
+    return [] if len(fields) == 1 and fields.get("reset") is True else None  # BEHAVIOR-1K
+
+
+def read_observation(message: bytes | bytearray, transforms: Transforms) -> Incoming:
     observation, recipe = _unpack(message), transforms.recipe
+    # kai0's robots send their whole last chunk, unshifted and in robot units, and its server takes
+    # that for the normalised actions still to come. Other forks give the key yet other meanings.
+    if steering := [key for key in _STEERING_KEYS if observation.get(key) is not None]:
+        raise ObservationError(
+            f"the observation has {steering}, but this port cannot steer by an earlier chunk: "
+            "openpi's forks disagree on its units and its first step. For real-time chunking, use "
+            "pi0_client.Controller, or InferRequest.leftover over gRPC"
+        )
     request = pb.InferRequest(prompt=_prompt(observation, recipe))
     request.state.extend(_state(observation, recipe).tolist())
+    arrays = {}
     for name, frame in _frames(observation, transforms).items():
-        if isinstance(frame, np.ndarray) and frame.ndim == 3:
-            height, width = sorted(frame.shape)[1:]
-            check_frame_size(height, width, f"the frame of camera {name!r}")
-        write_frame(request.frames.add(camera=name), as_pixels(frame, name))
-    return request
+        array = arrays[name] = as_array(frame, what := f"the frame of camera {name!r}")
+        if array.ndim == 3:
+            height, width = sorted(array.shape)[1:]
+            check_frame_size(height, width, what)
+        request.frames.add(camera=name)
+    return Incoming(request, arrays)
 
 
 def write_chunk(chunk: pb.Chunk) -> bytes:
@@ -57,7 +82,7 @@ def pack(value: dict[str, Any]) -> bytes:
     return packed
 
 
-def _unpack(message: bytes | str) -> dict[Any, Any]:
+def _unpack(message: bytes | bytearray) -> dict[Any, Any]:
     containers = 0
 
     def counted(container: Any) -> Any:
@@ -98,7 +123,10 @@ def _prompt(observation: dict[Any, Any], recipe: Recipe) -> str:
     if isinstance(prompt, np.ndarray) and prompt.size == 1:
         prompt = prompt.item()
     if prompt is None:
-        raise PromptError("the observation has no 'prompt', and this policy has no default")
+        raise PromptError(
+            "the observation has no 'prompt', and this policy has no default; "
+            f"it has {_keys(observation)}"
+        )
     if not isinstance(prompt, str | bytes):
         raise PromptError(f"the prompt must be text, not {type(prompt).__name__}")
     try:
@@ -154,4 +182,9 @@ def _holds_a_frame(value: Any, axes: int = 0) -> bool:
 
 
 def _keys(observation: dict[Any, Any]) -> str:
-    return repr(list(observation)[:16])[:600]
+    """With those one level down, which show an observation that is wrapped in another key."""
+    names = [
+        f"{key!r} (holding {list(value)[:16]})" if isinstance(value, dict) else repr(key)
+        for key, value in list(observation.items())[:16]
+    ]
+    return f"the keys {', '.join(names)}"[:600] if names else "no keys"

@@ -1,105 +1,102 @@
 """openpi's websocket protocol, in front of the same streams that gRPC has."""
 
 import asyncio
-import contextlib
-import logging
-from collections.abc import AsyncIterator
 from http import HTTPStatus
-from typing import Any
 from urllib.parse import urlsplit
 
-import grpc
-from websockets import CloseCode, ConnectionClosed, Request, Response, State
-from websockets.asyncio.server import Server, ServerConnection, serve
+from grpc import StatusCode
+from websockets import CloseCode, Request
 
 from pi0_proto import policy_pb2 as pb
-from pi0_server.access.tls import Tls
 from pi0_server.endpoints import openpi_messages
+from pi0_server.endpoints.budget import Loan
+from pi0_server.endpoints.limits import EndStream
 from pi0_server.endpoints.service import PolicyService
-from pi0_server.endpoints.stream import Caller, EndStream
-from pi0_server.policies.policy import MAX_MESSAGE_BYTES
-
-_QUICK_BYTES = 2**20  # a larger message is unpacked on another thread
-_log = logging.getLogger("websockets.pi0")
-_log.setLevel(logging.CRITICAL)  # it logs a traceback for each port scan and health check
+from pi0_server.endpoints.stream import Caller
+from pi0_server.endpoints.websocket import WebSocket
+from pi0_server.policies.inputs import Incoming
+from pi0_server.policies.policy import MAX_STREAMS
 
 
 class OpenpiEndpoint:
     def __init__(self, service: PolicyService) -> None:
         self._service = service
+        self._early_robots = 0
 
-    async def listen(self, host: str, port: int, tls: Tls | None) -> Server:
-        return await serve(
-            self._serve_robot, host, port, process_request=self._answer_http, compression=None,
-            max_size=MAX_MESSAGE_BYTES, max_queue=1, close_timeout=1, logger=_log,
-            ssl=tls.for_asyncio() if tls else None,
-        )  # fmt: skip
+    def new_connection(self) -> WebSocket:
+        return WebSocket(self._serve)
 
-    def _answer_http(self, connection: ServerConnection, request: Request) -> Response | None:
-        if request.path.partition("?")[0] == "/healthz":
-            try:
-                self._service.available_pipeline()
-            except EndStream as end:
-                return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{end.details}\n")
-            return connection.respond(HTTPStatus.OK, "OK\n")
-        # Any web page may open a websocket to loopback.
-        hosts = request.headers.get_all("Host")
-        if any(
-            urlsplit(origin).netloc not in hosts for origin in request.headers.get_all("Origin")
-        ):
-            return connection.respond(HTTPStatus.FORBIDDEN, "other sites' pages are not served\n")
+    async def _serve(self, socket: WebSocket, request: Request) -> None:
         try:
-            self._identify(connection)
+            if (caller := self._answer_http(socket, request)) and socket.accept(request):
+                await self._wait_for_the_policy()
+                await self._converse(socket, caller)
         except EndStream as end:
-            return connection.respond(HTTPStatus.UNAUTHORIZED, f"{end.details}\n")
+            revoked = end.code == StatusCode.UNAUTHENTICATED
+            code = CloseCode.POLICY_VIOLATION if revoked else CloseCode.TRY_AGAIN_LATER
+            socket.close(code, end.details)
+        finally:
+            socket.close()
+
+    def _answer_http(self, socket: WebSocket, request: Request) -> Caller | None:
+        """Return the caller instead, if it is a robot that may open a websocket."""
+        headers = request.headers
+        try:
+            if request.path.partition("?")[0] == "/healthz":
+                self._service.available_pipeline()
+                socket.reply_over_http(HTTPStatus.OK, "OK")
+            # Any web page may open a websocket to loopback.
+            elif any(
+                urlsplit(origin).netloc not in headers.get_all("Host")
+                for origin in headers.get_all("Origin")
+            ):
+                socket.reply_over_http(HTTPStatus.FORBIDDEN, "other sites' pages are not served")
+            else:
+                authorization = next(iter(headers.get_all("Authorization")), None)
+                return self._service.identify(socket.peer, authorization)
+        except EndStream as end:
+            lacks_token = end.code == StatusCode.UNAUTHENTICATED
+            status = HTTPStatus.UNAUTHORIZED if lacks_token else HTTPStatus.SERVICE_UNAVAILABLE
+            socket.reply_over_http(status, end.details)
         return None
 
-    def _identify(self, connection: ServerConnection) -> Caller:
-        sent = connection.request.headers.get_all("Authorization") if connection.request else []
-        return self._service.identify(
-            "{}:{}".format(*connection.remote_address), next(iter(sent), None)
-        )
+    async def _wait_for_the_policy(self) -> None:
+        """openpi's client gives up on any refusal but a closed port, so it is kept waiting."""
+        if self._early_robots >= MAX_STREAMS:
+            raise EndStream(StatusCode.RESOURCE_EXHAUSTED, f"{MAX_STREAMS} robots are waiting")
+        self._early_robots += 1
+        try:
+            await self._service.opened.wait()
+        finally:
+            self._early_robots -= 1
 
-    async def _serve_robot(self, connection: ServerConnection) -> None:
-        # openpi's client gives up on any refusal but a closed port, so it is kept waiting instead.
-        waits = [
-            asyncio.create_task(w) for w in (self._service.opened.wait(), connection.wait_closed())
-        ]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
-        if connection.state is State.CLOSED:
-            return
-        with contextlib.suppress(ConnectionClosed):
-            try:
-                await self._converse(connection)
-            except EndStream as end:
-                revoked = end.code == grpc.StatusCode.UNAUTHENTICATED
-                code = CloseCode.POLICY_VIOLATION if revoked else CloseCode.TRY_AGAIN_LATER
-                await connection.close(code, end.details)
-
-    async def _converse(self, connection: ServerConnection) -> None:
+    async def _converse(self, socket: WebSocket, caller: Caller) -> None:
         transforms = self._service.available_pipeline().policy.transforms
+        greeting = [openpi_messages.pack(transforms.recipe.openpi_metadata or {})]
         answered = asyncio.Event()
+        answered.set()
 
-        async def messages() -> AsyncIterator[Any]:
+        async def read(loan: Loan) -> bytes | bytearray:
             """One at a time: replies carry no id, so they must keep their order."""
-            await connection.send(openpi_messages.pack(transforms.recipe.openpi_metadata or {}))
-            async for message in connection:
-                answered.clear()
-                yield message
-                await answered.wait()
+            if greeting:  # only now is it certain that the stream has a place
+                await socket.write(greeting.pop())
+            await answered.wait()
+            while True:
+                message = await socket.read(loan)
+                if (replies := openpi_messages.replies_to_reset(message)) is None:
+                    answered.clear()
+                    return message
+                for reply in replies:
+                    await socket.write(reply)
 
-        async def parse(message: bytes) -> pb.InferRequest:
-            if len(message) <= _QUICK_BYTES:
-                return openpi_messages.read_observation(message, transforms)
-            return await asyncio.to_thread(openpi_messages.read_observation, message, transforms)
+        def parse(message: bytes | bytearray) -> Incoming:
+            return openpi_messages.read_observation(message, transforms)
 
         async def write(response: pb.InferResponse) -> None:
             is_chunk = response.HasField("chunk")
-            await connection.send(
+            await socket.write(
                 openpi_messages.write_chunk(response.chunk) if is_chunk else response.error.message
             )
             answered.set()
 
-        await self._service.serve_stream(self._identify(connection), messages(), write, parse)
+        await self._service.serve_stream(caller, read, write, parse)

@@ -1,8 +1,7 @@
 """The gRPC methods of pi0.v1.PolicyService."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from functools import partial
 
 import grpc
 
@@ -10,14 +9,16 @@ from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
 from pi0_server.batching.admission import Needs
 from pi0_server.batching.dispatcher import Dispatcher
-from pi0_server.endpoints.stream import Caller, EndStream, Parse, RobotStream, parse_protobuf
+from pi0_server.endpoints.budget import Budget
+from pi0_server.endpoints.grpc_calls import Call, Handler
+from pi0_server.endpoints.limits import EndStream
+from pi0_server.endpoints.standard_services import StandardServices
+from pi0_server.endpoints.stream import Caller, Parse, Read, RobotStream, Write, parse_protobuf
 from pi0_server.monitoring.metrics import Metrics
 from pi0_server.policies.pipeline import Pipeline
 from pi0_server.policies.policy import MAX_STREAMS, Policy
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class PolicyService:
@@ -27,7 +28,14 @@ class PolicyService:
         self._streams: set[RobotStream] = set()
         self._draining = False
         self.opened = asyncio.Event()
+        self.standard = StandardServices(SERVICE_NAME)
+        self._budget = budget = Budget()
         metrics.streams.set_function(lambda: len(self._streams))
+        metrics.message_bytes.set_function(
+            lambda: budget.for_robots.total + budget.for_others.total
+        )
+        if tokens := access.tokens:
+            metrics.token_file_problems.set_function(lambda: len(tokens.problems))
 
     def open(self, policy: Policy, dispatcher: Dispatcher) -> None:
         pipeline = self._pipeline = Pipeline(policy, dispatcher, self._metrics)
@@ -37,12 +45,12 @@ class PolicyService:
         usual = Needs(1 / half_chunk, half_chunk, cameras, recipe.max_prompt_tokens // 2)
 
         def load() -> float:
-            robots, spare = dispatcher.admission.occupancy(usual, MAX_STREAMS)
+            robots, spare = dispatcher.occupancy(usual, MAX_STREAMS)
             return robots / (robots + spare)
 
         metrics.robots.set_function(lambda: len(pipeline.joined))
         metrics.spare_robots.set_function(
-            lambda: 0 if self._draining else dispatcher.admission.occupancy(usual, MAX_STREAMS)[1]
+            lambda: 0 if self._draining else dispatcher.occupancy(usual, MAX_STREAMS)[1]
         )
         metrics.robot_load.set_function(load)
         metrics.device_memory.set_function(policy.device_bytes)
@@ -53,9 +61,13 @@ class PolicyService:
 
     async def drain(self) -> None:
         """Returns when the last stream has ended."""
-        self._draining = True
         for stream in self._streams:
             stream.drain()
+        await self.stop()
+
+    async def stop(self) -> None:
+        """Take no new stream, and return when the last one has ended."""
+        self._draining = True
         while self._streams:
             await asyncio.sleep(0.02)
 
@@ -75,33 +87,29 @@ class PolicyService:
             raise EndStream(grpc.StatusCode.UNAUTHENTICATED, problem)
         return Caller(peer, holder, authorization)
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        """Not the generated one: there, a message that does not parse would end the stream."""
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Describe": grpc.unary_unary_rpc_method_handler(
-                self._describe, response_serializer=pb.DescribeResponse.SerializeToString
-            ),
-            "Infer": grpc.stream_stream_rpc_method_handler(
-                self._infer, response_serializer=pb.InferResponse.SerializeToString
-            ),
-        }
-        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+    def route(self, path: str, peer: str, authorization: str | None) -> Handler:
+        """Judge a gRPC call before any of its messages is read. Raises EndStream."""
+        if path in self.standard.handlers:
+            has_token = self._access.holder(authorization) is not None
+            return self.standard.handlers[path]._replace(has_token=has_token)
+        if path == f"/{SERVICE_NAME}/Describe":
+            self.identify(peer, authorization)
+            return Handler(self._describe, has_token=True)
+        if path == f"/{SERVICE_NAME}/Infer":
+            infer = partial(self._infer, self.identify(peer, authorization))
+            return Handler(infer, has_token=True, is_robot=True)
+        raise EndStream(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
 
-    async def serve_stream(
-        self,
-        caller: Caller,
-        messages: AsyncIterator[bytes],
-        write: Callable[[pb.InferResponse], Awaitable[None]],
-        parse: Parse = parse_protobuf,
-    ) -> None:
+    async def serve_stream(self, caller: Caller, read: Read, write: Write, parse: Parse) -> None:
         """One robot's requests, from either endpoint. Raises EndStream."""
-        stream = RobotStream(self.available_pipeline(), caller, parse)
+        self.identify(caller.peer, caller.authorization)  # it may have waited for the policy
+        stream = RobotStream(self.available_pipeline(), self._budget, caller, parse)
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
             raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
         self._streams.add(stream)
         try:
-            await stream.serve(messages, write)
+            await stream.serve(read, write)
         finally:
             self._streams.discard(stream)
 
@@ -111,22 +119,12 @@ class PolicyService:
             raise EndStream(grpc.StatusCode.UNAVAILABLE, reason)
         return self._pipeline
 
-    async def _describe(self, _: bytes, context: Context) -> pb.DescribeResponse:
-        try:
-            self._identify(context)
-            pipeline = self.available_pipeline()
-        except EndStream as end:
-            await context.abort(end.code, end.details)
+    async def _describe(self, call: Call) -> None:
+        await call.read()
+        pipeline = self.available_pipeline()
         description = pb.DescribeResponse(robots=len(pipeline.joined))
         description.MergeFrom(pipeline.policy.description)
-        return description
+        await call.write(description)
 
-    async def _infer(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        try:
-            await self.serve_stream(self._identify(context), messages, context.write)
-        except EndStream as end:
-            await context.abort(end.code, end.details)
-
-    def _identify(self, context: Context) -> Caller:
-        sent = (str(v) for key, v in context.invocation_metadata() or () if key == "authorization")
-        return self.identify(context.peer(), next(sent, None))
+    async def _infer(self, caller: Caller, call: Call) -> None:
+        await self.serve_stream(caller, call.read, call.write, parse_protobuf)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import grpc
@@ -14,8 +14,11 @@ from google.protobuf.message import DecodeError
 from pi0_model.errors import ObservationError
 from pi0_proto import policy_pb2 as pb
 from pi0_server.batching.admission import Needs
-from pi0_server.endpoints.limits import RateLimit, check_field_count
+from pi0_server.batching.dispatcher import NoLongerFits
+from pi0_server.endpoints.budget import Budget, Loan
+from pi0_server.endpoints.limits import EndStream, RateLimit, check_field_count
 from pi0_server.monitoring.logs import RobotLog
+from pi0_server.policies.inputs import Incoming
 from pi0_server.policies.pipeline import Pipeline, Robot
 from pi0_server.policies.policy import MAX_REQUESTS_PER_SECOND
 
@@ -24,14 +27,9 @@ _MAX_UNWRITTEN = 8
 _HEARTBEAT_SECONDS = 0.04
 _stream_numbers = itertools.count(1)
 
-Parse = Callable[[bytes], Awaitable[pb.InferRequest]]
-
-
-class EndStream(Exception):
-    """End the stream with a status that sends its client to another replica."""
-
-    def __init__(self, code: grpc.StatusCode, details: str) -> None:
-        self.code, self.details = code, details
+Read = Callable[[Loan], Awaitable[bytes | bytearray | None]]  # None after the last message
+Parse = Callable[[bytes | bytearray], Incoming]
+Write = Callable[[pb.InferResponse], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -41,17 +39,18 @@ class Caller:
     authorization: str | None = field(repr=False)
 
 
-async def parse_protobuf(message: bytes) -> pb.InferRequest:
+def parse_protobuf(message: bytes | bytearray) -> Incoming:
     check_field_count(message)
     try:
-        return pb.InferRequest.FromString(message)
+        return Incoming(pb.InferRequest.FromString(message))  # type: ignore[arg-type]
     except DecodeError:
         raise ObservationError("the message is not a pi0.v1.InferRequest") from None
 
 
 class RobotStream:
-    def __init__(self, pipeline: Pipeline, caller: Caller, parse: Parse) -> None:
-        self._pipeline, self.caller, self._parse = pipeline, caller, parse
+    def __init__(self, pipeline: Pipeline, budget: Budget, caller: Caller, parse: Parse) -> None:
+        self._pipeline, self._budget, self.caller, self._parse = pipeline, budget, caller, parse
+        self._pool = budget.for_others
         name = f"stream-{next(_stream_numbers)}"  # until it joins under its own
         self._robot = Robot(RobotLog(name, caller.peer, caller.holder))
         self._rate = RateLimit(MAX_REQUESTS_PER_SECOND)
@@ -67,10 +66,8 @@ class RobotStream:
     def _has_joined(self) -> bool:
         return self._robot in self._pipeline.joined
 
-    async def serve(
-        self, messages: AsyncIterator[bytes], write: Callable[[pb.InferResponse], Awaitable[None]]
-    ) -> None:
-        reading = asyncio.create_task(self._read(messages))
+    async def serve(self, read: Read, write: Write) -> None:
+        reading = asyncio.create_task(self._read(read))
         reading.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         try:
             while (response := await self._outgoing.get()) is not None:
@@ -106,32 +103,56 @@ class RobotStream:
         elif not self._unanswered:
             self._outgoing.put_nowait(EndStream(grpc.StatusCode.UNAVAILABLE, "it is shutting down"))
 
-    async def _read(self, messages: AsyncIterator[bytes]) -> None:
-        async for message in messages:
+    async def _read(self, read: Read) -> None:
+        while True:
             await self._unwritten.acquire()
-            self._unanswered += 1
-            self._start_heartbeat()
-            may_read_on = asyncio.Event()
-            task = asyncio.create_task(self._handle(message, may_read_on.set))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
-            await may_read_on.wait()
-        for _ in range(_MAX_UNWRITTEN):  # the client has said all; let its answers go out
+            with Loan(self._pool) as loan:
+                may_read_on = self._start_answering(await read(loan))
+                if may_read_on is None:
+                    break
+                await may_read_on.wait()
+            if pause := self._pipeline.pause_before_reading(self._robot):
+                await asyncio.sleep(pause)
+        for _ in range(_MAX_UNWRITTEN - 1):  # the client has said all; let its answers go out
             await self._unwritten.acquire()
 
-    async def _handle(self, message: bytes, read_on: Callable[[], None]) -> None:
-        arrived, pipeline, request = time.monotonic(), self._pipeline, pb.InferRequest()
+    def _start_answering(self, message: bytes | bytearray | None) -> asyncio.Event | None:
+        """Nothing keeps `message` after this. The event is set once its frames are freed too."""
+        if message is None:
+            return None
+        arrived, may_read_on, request_id = time.monotonic(), asyncio.Event(), 0
+        self._unanswered += 1
+        self._start_heartbeat()
         try:
-            request = await self._parse(message)
+            incoming = self._parse(message)
+            request_id = incoming.request.request_id
             self._rate.take(arrived)
-            pipeline.metrics.add_report(request.report)
-            if request.HasField("join"):
-                self._respond(self._join(request))
-            else:
-                self._respond(await pipeline.answer(request, self._robot, arrived, read_on))
+            self._pipeline.metrics.add_report(incoming.request.report)
+            if not incoming.request.HasField("join"):
+                task = asyncio.create_task(self._answer(incoming, arrived, may_read_on.set))
+                self._answering.add(task)
+                task.add_done_callback(self._answering.discard)
+                return may_read_on
+            self._respond(self._join(incoming.request))
         except Exception as error:
-            self._respond(pipeline.refusal(error, self._robot, request.request_id))
-        read_on()
+            self._respond(self._pipeline.refusal(error, self._robot, request_id))
+        may_read_on.set()
+        return may_read_on
+
+    async def _answer(
+        self, incoming: Incoming, arrived: float, read_on: Callable[[], None]
+    ) -> None:
+        try:
+            self._respond(await self._pipeline.answer(incoming, self._robot, arrived, read_on))
+        except NoLongerFits:
+            self._respond(self._no_room("it is full: this robot's unused place went to another"))
+        finally:
+            incoming.drop_frames()
+            read_on()
+
+    def _no_room(self, details: str) -> EndStream:
+        self._pipeline.metrics.robots_refused.inc()
+        return EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
 
     def _join(self, request: pb.InferRequest) -> pb.InferResponse | EndStream:
         pipeline, join = self._pipeline, request.join
@@ -141,9 +162,10 @@ class RobotStream:
         if not all(0 <= value < math.inf for value in (join.requests_per_second, join.deadline_ms)):
             raise ObservationError("a join's rate and deadline must be finite, and 0 or more")
         most_cameras = len(recipe.model_cameras)
+        rate = join.requests_per_second
         needs = Needs(
-            join.requests_per_second,
-            join.deadline_ms / 1e3,
+            rate,
+            join.deadline_ms / 1e3 or (1 / rate if rate else math.inf),
             cameras=min(join.cameras or most_cameras, most_cameras) + len(recipe.black_slots),
             tokens=recipe.max_prompt_tokens // 2,  # until its first request shows
             robot_id=join.robot_id[:64],
@@ -151,10 +173,10 @@ class RobotStream:
         if self._draining or pipeline.dispatcher.is_stuck:
             details = "it is shutting down" if self._draining else "its engine is stuck"
             return EndStream(grpc.StatusCode.UNAVAILABLE, details)
-        if needs.rate and not pipeline.dispatcher.admission.admit(self._robot, needs):
-            pipeline.metrics.robots_refused.inc()
-            details = "it is full: with one more robot, some would be late"
-            return EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        if rate:
+            if not pipeline.dispatcher.admit(self._robot, needs):
+                return self._no_room("it is full: with one more robot, some would be late")
+            self._pool = self._budget.for_robots
         pipeline.joined.add(self._robot)
         self._robot.log.robot = needs.robot_id or self._robot.log.robot
         self._robot.log.write(logging.INFO, "a robot joined")

@@ -1,1 +1,1 @@
-"""What an operator sees: metrics, health checks and logs."""
+"""What an operator sees: metrics and logs."""

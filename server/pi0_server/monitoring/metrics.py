@@ -13,7 +13,7 @@ from prometheus_client import (
 from pi0_proto import policy_pb2 as pb
 
 _STAGES = ("prepare", "queue", "vision", "prefix", "denoise", "total")
-_OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed")
+_OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed", "busy")
 _CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams", "rate")
 _MOST_TICKS, _LONGEST_MS = 10**6, 3.6e6  # in one report
 _SECONDS = (
@@ -33,6 +33,12 @@ class Metrics:
             "pi0_engine_fallback", "1 if a faster path failed at start-up.", registry=registry
         )
         self.streams = Gauge("pi0_streams", "Open Infer streams.", registry=registry)
+        self.message_bytes = Gauge(
+            "pi0_large_message_bytes", "Memory lent to large messages.", registry=registry
+        )
+        self.token_file_problems = Gauge(
+            "pi0_token_file_problems", "What is wrong with the token file now.", registry=registry
+        )
         self.robots = Gauge("pi0_robots", "Streams that have joined.", registry=registry)
         self.robots_refused = Counter(
             "pi0_robots_refused", "Joins refused for lack of capacity.", registry=registry

@@ -1,8 +1,10 @@
 """From an InferRequest, which may hold anything, to the model's input."""
 
+import contextlib
 import io
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pi0_client.frames import resize, side_by_side
+from pi0_client.frames import as_pixels, packed, resize, side_by_side
 from pi0_model.errors import CameraError, FrameError, ObservationError
 from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput, Transforms
@@ -22,23 +24,50 @@ MAX_FRAME_PIXELS = 4096 * 4096
 _MAX_VALUES = 2**17  # above any state or chunk that a recipe allows
 
 
+@dataclass
+class Incoming:
+    """A request as it came. Frames that came as arrays have only their names in the message."""
+
+    request: pb.InferRequest
+    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+
+    def drop_frames(self) -> None:
+        """Frees them at once, whoever still refers to this."""
+        self.request, self.arrays = pb.InferRequest(request_id=self.request.request_id), {}
+
+
 class Observation(NamedTuple):
     model_input: ModelInput
     cameras: Collection[str]  # the keys of those that were sent
     far_state: list[int]
 
 
-def is_quick(request: pb.InferRequest, side: int) -> bool:
+def is_quick(incoming: Incoming, side: int) -> bool:
     """Whether reading it takes less time than handing it to another thread would."""
-    return len(request.frames) <= MAX_FRAMES and all(
+    if incoming.arrays:
+        return all(max(array.shape, default=0) == side for array in incoming.arrays.values())
+    frames = incoming.request.frames
+    return len(frames) <= MAX_FRAMES and all(
         frame.HasField("raw") and (frame.resized or max(frame.raw.height, frame.raw.width) == side)
-        for frame in request.frames
+        for frame in frames
     )
 
 
+def count_pixels(incoming: Incoming) -> int:
+    """From the frames' headers. One that has none is left for `read_request` to refuse."""
+    count = sum(array.size // 3 for array in incoming.arrays.values())
+    for frame in incoming.request.frames[:MAX_FRAMES]:
+        count += frame.raw.height * frame.raw.width
+        if frame.HasField("encoded"):
+            with contextlib.suppress(Exception), _open(frame.encoded) as image:
+                count += image.height * image.width
+    return count
+
+
 def read_request(
-    request: pb.InferRequest, transforms: Transforms, earlier_cameras: Collection[str]
+    incoming: Incoming, transforms: Transforms, earlier_cameras: Collection[str], in_parallel: bool
 ) -> Observation:
+    request = incoming.request
     if len(request.frames) > MAX_FRAMES:
         raise ObservationError(f"{len(request.frames)} frames; the limit is {MAX_FRAMES}")
     cameras = transforms.cameras.match(frame.camera for frame in request.frames)
@@ -52,10 +81,11 @@ def read_request(
     leftover = request.leftover.actions
     frames = {frame.camera: frame for frame in request.frames}
     recipe = transforms.recipe
-    jobs = [partial(_read_frame, frames[name], recipe) for name in cameras.values()]
-    by_pillow = recipe.image_resize == "pillow_bilinear" and not is_quick(
-        request, recipe.image_size
-    )
+    jobs = [
+        partial(_read_frame, frames[name], incoming.arrays.get(name), recipe)
+        for name in cameras.values()
+    ]
+    by_pillow = recipe.image_resize == "pillow_bilinear" and in_parallel
     state = _read_floats(request.state, "the state")
     item = transforms.prepare(
         side_by_side(jobs, by_pillow),
@@ -86,8 +116,10 @@ def _read_matrix(matrix: pb.Matrix, what: str) -> Floats:
     return _read_floats(matrix.values, what).reshape(matrix.rows, matrix.columns)
 
 
-def _read_frame(frame: pb.Frame, recipe: Recipe) -> NDArray[Any]:
+def _read_frame(frame: pb.Frame, array: NDArray[Any] | None, recipe: Recipe) -> NDArray[Any]:
     what, side = f"the frame of camera {frame.camera!r}", recipe.image_size
+    if array is not None:
+        return resize(packed(as_pixels(array, frame.camera)), side, recipe.image_resize)
     if frame.WhichOneof("image") is None:
         raise FrameError(f"{what} has no image")
     pixels = _read_raw(frame.raw, what) if frame.HasField("raw") else _decode(frame.encoded, what)
@@ -111,13 +143,17 @@ def _read_raw(raw: pb.RawImage, what: str) -> NDArray[np.uint8]:
     return pixels.reshape(raw.height, raw.width, 3)
 
 
+def _open(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
+
+
 def _decode(data: bytes, what: str) -> NDArray[np.uint8]:
     try:
-        with Image.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
+        with _open(data) as image:
             check_frame_size(image.height, image.width, what)  # from the header, before decoding
             if image.mode.startswith(("I", "F")):
                 raise FrameError(f"{what} is 16-bit grey, such as depth; expected 8-bit RGB")
-            return np.asarray(image.convert("RGB"))
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except FrameError:
         raise
     except Image.DecompressionBombError:

@@ -12,7 +12,7 @@ from pi0_model.engine.interface import Runner
 from pi0_model.transforms import Transforms
 from pi0_model.transforms.prompts import MAX_PROMPT_BYTES
 from pi0_proto import policy_pb2 as pb
-from pi0_server.policies.inputs import MAX_FRAME_PIXELS, Observation, read_request
+from pi0_server.policies.inputs import MAX_FRAME_PIXELS, Incoming, Observation, read_request
 
 MAX_MESSAGE_BYTES = 128 * 2**20  # five raw 4K frames
 MAX_STREAMS = 1024
@@ -29,15 +29,18 @@ class Policy:
 
     def infer(self, requests: Sequence[pb.InferRequest]) -> list[pb.Chunk]:
         """One batch, with no server. A server queues each request between `read` and `write`."""
-        observations = [self.read(request) for request in requests]
+        observations = [self.read(Incoming(request)) for request in requests]
         outputs = self.engine.run([each.model_input for each in observations]).actions
         chunks = [pb.Chunk() for _ in requests]
         for chunk, observation, output in zip(chunks, observations, outputs, strict=True):
             self.write(chunk, observation, output)
         return chunks
 
-    def read(self, request: pb.InferRequest, earlier_cameras: Collection[str] = ()) -> Observation:
-        return read_request(request, self.transforms, earlier_cameras)
+    def read(
+        self, incoming: Incoming, earlier_cameras: Collection[str] = (), in_parallel: bool = False
+    ) -> Observation:
+        """`in_parallel` lets it resize each frame on a thread of its own."""
+        return read_request(incoming, self.transforms, earlier_cameras, in_parallel)
 
     def write(self, chunk: pb.Chunk, observation: Observation, output: NDArray[Any]) -> None:
         """`output` is the engine's, for this observation."""

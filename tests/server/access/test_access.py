@@ -3,7 +3,7 @@
 import json
 import ssl
 import subprocess
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from socket import create_connection
 from types import SimpleNamespace
@@ -20,7 +20,7 @@ from pi0_model.errors import SetupError
 from pi0_server.access import tokens
 from pi0_server.access.access import read_access
 from pi0_server.settings import Settings
-from testkit import modelled, reference, wire
+from testkit import reference, wire
 from testkit.server_process import COMMAND, ServerProcess, http_get
 from testkit.waiting import wait_until
 from tests.server.endpoints.test_openpi_port import Robot, run_openpi_client
@@ -159,6 +159,46 @@ def test_an_unclear_token_file_is_refused_without_showing_it(token_file, content
     assert "0123456789" not in str(refusal.value)
 
 
+NEW = "new-0123456789abcdef"
+BEFORE = f"left-arm: {ARM}\n{FLEET}"
+# What the file becomes, and the tokens that then get in.
+DAMAGE = {
+    "a named token, appended with no newline": (f"{BEFORE}right: {NEW}\n".encode(), {ARM, FLEET}),
+    "the same, with a name that hides it": (f"{BEFORE}b: {NEW}\n".encode(), {ARM, FLEET}),
+    "a bare token, appended with no newline": (f"{BEFORE}{NEW}\n".encode(), {ARM, FLEET}),
+    "quotes": (f'left-arm: "{ARM}"\n{NEW}'.encode(), {ARM, NEW}),
+    "UTF-16": (BEFORE.encode("utf-16"), {ARM, FLEET}),
+    "UTF-16, less a token": (FLEET.encode("utf-16"), {FLEET}),
+    "UTF-16, with one commented out": (f"#{ARM}\r\n{FLEET}".encode("utf-16-be"), {FLEET}),
+    "UTF-16, with all replaced": (NEW.encode("utf-16"), set()),
+    "UTF-16, emptied": ("".encode("utf-16"), set()),
+    "zeros, as after a crash": (bytes(64), {ARM, FLEET}),
+    "a word": (b"revoked", set()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_locks_nobody_out_and_still_revokes(serve, policy, token_file, damage):
+    content, admitted = DAMAGE[damage]
+    token_file.write_text(BEFORE)
+    access = access_for(token_file=token_file)
+
+    def holders():
+        return {t: name for t in (ARM, FLEET, NEW) if (name := access.holder(f"Bearer {t}"))}
+
+    def save(content):
+        token_file.with_suffix(".new").write_bytes(content)
+        token_file.with_suffix(".new").replace(token_file)
+
+    with serve(policy, access=access) as server:
+        save(content)
+        wait_until(lambda: wire.metric(server, "pi0_token_file_problems"))
+        assert set(holders()) == admitted and "0123456789" not in str(holders().values())
+        save(NEW.encode())
+        wait_until(lambda: not wire.metric(server, "pi0_token_file_problems"))
+        assert set(holders()) == {NEW}
+
+
 @pytest.fixture
 def pki(tmp_path):
     def issue(name, authority):
@@ -218,29 +258,49 @@ def test_mutual_tls_and_replacing_its_files(serve, policy, case, pki, endpoint):
             over_tls(server, case, endpoint, **robot | {"ca": renewed["ca"]})
 
 
-def test_robots_connect_all_at_once_while_the_certificate_is_renewed(pki):
-    """In its own process, since the fault was a crash."""
+def test_renewals_in_the_middle_of_handshakes_disturb_none(serve, policy, case, pki):
+    """Each handshake is stopped halfway, and goes on only once a renewal has taken effect."""
     files = pki.server
     context = ssl.create_default_context(cafile=files.ca)
     context.set_alpn_protocols(["h2"])
-    flags = "--tls-cert", files.certificate, "--tls-key", files.key
-    with ServerProcess(*flags, command=modelled.command("zero")) as server:
-        host, port = server.address.split(":")
 
-        def shake_hands(_):
-            with (
-                create_connection((host, port), 10) as plain,
-                context.wrap_socket(plain, server_hostname="localhost") as secure,
-            ):
-                return secure.getpeercert()["serialNumber"]
+    def shake_hands(address, halfway=lambda: None):
+        received, to_send = ssl.MemoryBIO(), ssl.MemoryBIO()
+        tls, stops = context.wrap_bio(received, to_send, server_hostname="localhost"), [halfway]
+        with create_connection(address.split(":"), 60) as plain:
+            while True:
+                try:
+                    tls.do_handshake()
+                    assert tls.read(9)[3] == 4  # the server's HTTP/2 settings: it has finished too
+                    return tls.getpeercert()["serialNumber"]
+                except ssl.SSLWantReadError:
+                    plain.sendall(to_send.read())
+                    received.write(data := plain.recv(2**16))
+                    assert data
+                    if stops:
+                        stops.pop()()
 
-        with ThreadPoolExecutor(16) as robots:
-            serials = robots.map(shake_hands, range(2000))
-            for _ in range(3):
-                time.sleep(0.3)
-                pki.issue("server", pki.authority)
-            seen = set(serials)
-        assert len(seen | {shake_hands(0)}) > 1 and server.process.poll() is None
+    with (
+        serve(policy, access=access_for(tls_cert=files.certificate, tls_key=files.key)) as server,
+        PolicyClient(
+            server.address, credentials=Credentials(ca=files.ca, server_name="localhost")
+        ) as client,
+        ThreadPoolExecutor(16) as robots,
+    ):
+        client.describe()
+        serials, meeting = [shake_hands(server.address)], threading.Barrier(17, timeout=60)
+        for _ in range(10):
+            begun = [
+                robots.submit(shake_hands, server.address, lambda: (meeting.wait(), meeting.wait()))
+                for _ in range(16)
+            ]
+            meeting.wait()
+            pki.issue("server", pki.authority)
+            serials.append(shake_hands(server.address))
+            meeting.wait()
+            assert {handshake.result() for handshake in begun} == {serials[-2]}
+        assert len(set(serials)) == 11 and wire.metric(server, "pi0_streams") == 1
+        assert case.error(client.infer(**case.observation, noise=case.noise).actions) < 1e-4
 
 
 def test_a_controller_checks_the_name_that_it_looked_up(serve, policy, case, pki, token_file):

@@ -1,4 +1,4 @@
-"""Scheduling and admission, on a made-up clock."""
+"""Scheduling, on a made-up clock."""
 
 import heapq
 import math
@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pi0_server.batching.admission import Admission, Needs
+from pi0_server.batching.admission import Needs
 from pi0_server.batching.scheduler import PATIENCE, Job, Scheduler
 from testkit.modelled import MODELS, WaitingEngine
+from testkit.simulated_fleet import NEEDS, Eager, Robot, simulate
 
 cost = WaitingEngine(MODELS["h100"]).cost
 
@@ -19,11 +20,13 @@ def job(robot, deadline=math.inf, arrived=0.0):
     return Job(robot, None, 3, 20, arrived, deadline)
 
 
-def next_batch(*deadlines, **options):
+def next_batch(*deadlines, beside=None):
     scheduler = Scheduler(cost, 8)
+    if beside:
+        scheduler.admission.admit("robot", beside, 0.0)
     for robot, deadline in enumerate(deadlines):
         scheduler.add(job(robot, deadline))
-    return [job.robot for job in scheduler.take(0.0, **options)]
+    return [job.robot for job in scheduler.take(0.0)]
 
 
 def test_the_batch_follows_deadlines_and_measured_costs():
@@ -33,7 +36,7 @@ def test_the_batch_follows_deadlines_and_measured_costs():
     assert next_batch(*[0.5] * 5) == [0, 1, 2, 3]  # 92 + 52 ms is less than a padded 147
     assert len(next_batch(*[0.0] * 16)) == 8  # all are late, so throughput is what helps
     assert next_batch(math.inf, 0.5) == [1, 0]
-    assert len(next_batch(*[math.inf] * 8, longest_unhurried=0.1)) == 4
+    assert len(next_batch(*[math.inf] * 8, beside=Needs(1, 0.3, 3, 20))) == 4
 
 
 @given(
@@ -69,7 +72,7 @@ def test_a_request_with_no_deadline_is_served_under_endless_urgent_ones():
     while True:
         scheduler.add(job("patient", arrived=now))  # it keeps superseding itself, too
         for robot in range(8):
-            scheduler.add(job(robot, now + 0.15, now))
+            scheduler.add(job(robot, now, now))
         batch = scheduler.take(now)
         if "patient" in {job.robot for job in batch}:
             break
@@ -77,48 +80,87 @@ def test_a_request_with_no_deadline_is_served_under_endless_urgent_ones():
         assert now < 2 * PATIENCE
 
 
-def admitted(needs, seconds=MODELS["h100"]):
-    engine = WaitingEngine(seconds)
-    admission = Admission(engine.cost, engine.max_batch)
-    return [need for robot, need in enumerate(needs) if admission.admit(robot, need)]
-
-
-def test_admission_counts():
-    standard = [Needs(2, 0.5, 3, 20)] * 40
-    assert len(admitted(standard)) == 24
-    assert len(admitted(standard, MODELS["serial"])) == 8
-    assert len(admitted([Needs(10, 0.9, 3, 20)] * 40)) == 2  # three would need 10 x 92 ms a second
-    assert len(admitted([Needs(1, 0.15, 3, 20), *standard])) == 3  # the first cannot wait out a 4
-    assert len(admitted(standard, {1: 7.0})) == 1  # a lone robot harms nobody
-
-
-def test_a_robot_is_not_locked_out_by_its_own_dead_stream():
-    fleet = [Needs(30, 0.5, 3, 20, robot_id) for robot_id in ("a", "b", "a", "")]
-    assert [needs.robot_id for needs in admitted(fleet)] == ["a", "a"]
-
-
-def test_leaving_makes_room():
-    admission, needs = Admission(cost, 8), Needs(30, 0.5, 3, 20)
-    assert admission.admit("a", needs) and not admission.admit("b", needs)
-    admission.leave("a")
-    assert admission.shortest_deadline == math.inf and admission.admit("b", needs)
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_admitted_robots_meet_their_deadlines(seed):
     draw = random.Random(seed)
     kinds = [Needs(2, 0.5, 3, 20), Needs(3, 0.65, 3, 20), Needs(1.2, 0.8, 3, 20)]
-    fleet = admitted([draw.choice(kinds) for _ in range(60)])
+    scheduler, now, fleet = Scheduler(cost, 8), 0.0, []
+    for needs in (draw.choice(kinds) for _ in range(60)):
+        if scheduler.admission.admit(len(fleet), needs, now):
+            fleet.append(needs)
     spread = draw.choice([0, 0.5])
     asks = sorted((draw.uniform(0, spread), robot) for robot in range(len(fleet)))
-    scheduler, now = Scheduler(cost, 8), 0.0
     while now < 20:
         now = now if len(scheduler) else max(now, asks[0][0])
         while asks and asks[0][0] <= now:
             at, robot = heapq.heappop(asks)
+            assert scheduler.admission.claim(robot, at)
             scheduler.add(job(robot, at + fleet[robot].deadline, at))
         batch = scheduler.take(now)
         now += scheduler.seconds_for(batch)
         for done in batch:
             assert now <= done.deadline
             heapq.heappush(asks, (max(now, done.arrived + 1 / fleet[done.robot].rate), done.robot))
+
+
+H100, SERIAL = MODELS["h100"], MODELS["serial"]
+# The engine, how many robots there are, and how many of which other client.
+CARELESS = {
+    "a PolicyClient, on a slow engine": (MODELS["slow"], 1, 1, {}),
+    "streams with a deadline of 0": (H100, 24, 16, {"deadline_seconds": 0}),
+    "the same, with no batches": (SERIAL, 8, 16, {"deadline_seconds": 0}),
+    "robots far past their rate": (H100, 12, 12, {"deadline_seconds": 0, "needs": NEEDS}),
+    "one such robot, on a full server": (H100, 23, 1, {"deadline_seconds": 0, "needs": NEEDS}),
+}
+
+
+@pytest.mark.parametrize("spread", [0, 0.5])
+@pytest.mark.parametrize("load", CARELESS)
+def test_careless_clients_starve_no_robot(load, spread):
+    engine, robots, count, kind = CARELESS[load]
+    others = [Eager(**kind) for _ in range(count)]
+    outcome = simulate(engine, [Robot() for _ in range(robots)] + others, 30, spread=spread)
+    assert outcome.starved_share < 0.001
+    for client in others:
+        if client.needs:  # it still gets its rate, and is never turned away
+            assert outcome.chunks[client] >= 29 * NEEDS.rate and not outcome.busy[client]
+        else:
+            assert outcome.chunks[client] + outcome.busy[client] >= 3
+
+
+def test_without_its_reservation_the_same_robot_starves():
+    robot = Robot(joins=False)
+    assert simulate(MODELS["slow"], [robot, Eager()], 30).starved_share > 0.1
+
+
+def test_robots_that_sometimes_ask_early_do_not_starve_beside_careless_clients():
+    fleet = [Robot(early=0.05) for _ in range(24)] + [Eager(0) for _ in range(16)]
+    assert simulate(H100, fleet).starved_share < 0.001
+
+
+def test_the_slack_is_used_and_shared():
+    patient, others = Eager(), [Eager(0) for _ in range(16)]
+    outcome = simulate(H100, [Robot() for _ in range(12)] + [patient, *others], 30)
+    assert outcome.chunks.total() > 0.9 * 30 * 8 / H100[8]
+    assert outcome.chunks[patient] >= 15 and not outcome.busy
+
+
+@pytest.mark.parametrize("engine", [H100, {1: 5.0}])
+def test_clients_alone_get_the_whole_engine_and_are_never_turned_away(engine):
+    outcome, size = simulate(engine, [Eager() for _ in range(16)], 100), max(engine)
+    assert outcome.chunks.total() > 0.99 * 100 * size / engine[size] and not outcome.busy
+
+
+def test_past_its_burst_a_request_waits_only_until_the_rate_allows_it():
+    scheduler, now, started = Scheduler(lambda *_: 0.2, 1), 0.0, []
+    assert scheduler.admission.admit("eager", Needs(1, 1, 3, 20), now)
+    assert scheduler.admission.admit("idle", Needs(0.1, 0.45, 3, 20), now)  # leaves no slack
+    while len(started) < 5:
+        scheduler.add(job("eager", now, now))
+        while not scheduler.take(now):
+            assert not scheduler.turn_away(now)
+            now = scheduler.next_chance(now)
+        started.append(now)
+        now += 0.2
+    assert started[:3] == pytest.approx([0, 0.2, 0.4])
+    assert 0.8 < started[3] <= 1 and 1.8 < started[4] <= 2

@@ -18,7 +18,8 @@ from websockets.sync.client import connect
 
 from pi0_client import InvalidObservation
 from pi0_model.errors import ObservationError
-from pi0_server.endpoints.openpi_messages import read_observation
+from pi0_server.endpoints.openpi_messages import read_observation, replies_to_reset
+from pi0_server.policies.inputs import Incoming, is_quick, read_request
 from testkit import reference, wire
 from testkit.server_process import http_get
 from testkit.waiting import wait_until
@@ -190,6 +191,9 @@ def huge_frame(observation):
     ("name", "spoil", "cause"),
     [
         (DROID, without("prompt"), "no 'prompt'"),
+        (DROID, lambda o: {"obs": o}, f"it has the keys 'obs' .holding .*'{JOINTS}'"),
+        (DROID, lambda o: o | {"prev_action_chunk": [[0.0] * 8] * 15}, "cannot steer"),
+        (DROID, lambda o: o | {"inference_delay": 0}, "'inference_delay'.*Controller"),
         (DROID, without(EXTERIOR), "required camera"),
         (DROID, without(GRIPPER), f"no '{GRIPPER}'"),
         (DROID, lambda o: o | {JOINTS: np.zeros(6), GRIPPER: np.zeros(2)}, r"expected \(7,\)"),
@@ -267,8 +271,12 @@ TRANSFORMS = reference.open_reference(ALOHA).transforms()
 @given(st.sampled_from(["state", "prompt", "images", "cam_high", "other"]), VALUES)
 def test_no_message_causes_anything_but_a_refusal(key, value):
     observation = {"state": np.zeros(14), "prompt": "go", "cam_high": np.zeros((4, 5, 3), np.uint8)}
+    message = pack(observation | {key: value})
+    assert replies_to_reset(message) is None
     try:
-        assert len(read_observation(pack(observation | {key: value}), TRANSFORMS).state) == 14
+        incoming = read_observation(message, TRANSFORMS)
+        is_quick(incoming, 224)
+        assert read_request(incoming, TRANSFORMS, (), False).cameras
     except (ObservationError, InvalidObservation) as error:
         assert str(error)
 
@@ -313,6 +321,37 @@ def test_a_robot_that_comes_early_waits_and_one_that_stays_is_told_of_the_end(se
             assert Robot(socket).metadata == {}
         with pytest.raises(ConnectionClosed):
             socket.recv(60)
+
+
+def test_resets_get_what_their_senders_expect(servers):
+    case, observation = reference.cases(DROID)["basic"], observation_for(DROID)
+    with robot_of(servers[DROID]) as robot:
+        assert robot.ask({"endpoint": "reset", "session_id": "a"}) == "reset successful"
+        robot.socket.send(pack({"reset": True}))  # any reply would be taken for the next chunk
+        assert case.error(robot.ask(observation | {"endpoint": "infer"})) < 1e-4
+        assert case.error(robot.ask(observation | {"reset": True})) < 1e-4
+
+
+@pytest.mark.parametrize("name", [ALOHA, "lerobot_pi0"])  # one for each resize rule
+def test_frames_reach_the_model_as_they_do_over_grpc(name):
+    transforms, case = reference.open_reference(name).transforms(), reference.cases(name)["resize"]
+    for shape in ((224, 224, 3), (480, 640, 3), (1080, 1920, 3)):
+        frame = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        request = wire.request_for(replace(case, images={"cam_high": frame}))
+        expected = read_request(Incoming(request), transforms, (), False).model_input.images[0]
+        for sent in (frame, frame.transpose(2, 0, 1)):
+            message = pack({"cam_high": sent, "state": case.state, "prompt": case.prompt})
+            observation = read_request(read_observation(message, transforms), transforms, (), True)
+            np.testing.assert_array_equal(observation.model_input.images[0].pixels, expected.pixels)
+
+
+def test_a_message_may_come_in_fragments_but_not_past_the_limit(servers):
+    message = pack(observation_for(DROID) | {"padding": bytes(3 * 2**20)})
+    with robot_of(servers[DROID]) as robot:
+        fragments = (message[at : at + 10**5] for at in range(0, len(message), 10**5))
+        assert reference.cases(DROID)["basic"].error(robot.ask(fragments)) < 1e-4
+        with pytest.raises(ConnectionClosed, match="1009"):
+            robot.ask(bytes(2**27 + 1))
 
 
 def test_a_web_page_cannot_connect(servers):

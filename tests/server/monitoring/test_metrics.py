@@ -85,10 +85,10 @@ def test_an_absurd_report_spoils_no_metric(held, case):
 def test_the_spare_places_are_those_that_admission_then_gives(serve):
     policy = modelled_policy(MODELS["h100"])
     admission, needs, admitted = Admission(policy.engine.cost, 8), Needs(2, 0.5, 3, 24), 0
-    promised = admission.occupancy(needs, 1024)[1]
-    while admission.admit(admitted, needs):
+    promised = admission.occupancy(needs, 1024, 0)[1]
+    while admission.admit(admitted, needs, 0):
         admitted += 1
-        assert admission.occupancy(needs, 1024) == (admitted, promised - admitted)
+        assert admission.occupancy(needs, 1024, 0) == (admitted, promised - admitted)
     with serve(policy) as server, Controller(server.address) as robot:
         robot.wait()
         assert wire.metric(server, "pi0_spare_robots") == admitted - 1 == 23
