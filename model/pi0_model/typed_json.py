@@ -27,6 +27,10 @@ def read_object(path: Path) -> dict[str, Any]:
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos :][:20]
+        where = f"at {found!r}" if found else "where the file ends"
+        raise SetupError(f"{path} is not valid JSON: {error}, {where}") from error
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from error
     checked: dict[str, Any] = convert(document, dict[str, Any], str(path))

@@ -200,6 +200,7 @@ class DescribeResponse(google.protobuf.message.Message):
     """The side of the square that frames are fitted into."""
     resize_rule: global___ResizeRule.ValueType
     state_dim: builtins.int
+    """As a robot sends it, though the policy may use only some of its values, or none."""
     @property
     def state_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty if the checkpoint does not record them."""
@@ -227,7 +228,8 @@ class DescribeResponse(google.protobuf.message.Message):
     @property
     def state_ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]:
         """Where the training data lay, in robot units: one for each value of the state, and of an action.
-        Empty if the checkpoint has no statistics.
+        Empty if the checkpoint has no statistics, or for a state that the policy never reads. A value
+        of the state that the recipe does not select has the range -1e12 to 1e12.
         """
     @property
     def action_ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
@@ -363,7 +365,9 @@ class InferRequest(google.protobuf.message.Message):
         """At least one, in any order."""
     @property
     def state(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """state_dim finite values, in robot units. One that is evidently in other units is refused."""
+        """state_dim finite values, in robot units. One that is evidently in other units is refused.
+        A policy that never reads the state takes any, or none.
+        """
     prompt: builtins.str
     """The task, as it was worded in training. If blank, the checkpoint's default; with none, an error."""
     @property

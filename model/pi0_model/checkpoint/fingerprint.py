@@ -34,7 +34,7 @@ def fingerprint(
     settings = {
         "sizes": asdict(sizes),
         "recipe": _deciding_values(recipe),
-        "tokenizer": _hash_tokenizer(tokenizer.content),
+        "tokenizer": _hash_tokenizer(tokenizer.content, tokenizer.path.suffix == ".json"),
         "action_tokenizer": action_tokenizer
         and (
             _hash_tokenizer(action_tokenizer.content),
@@ -73,8 +73,8 @@ def _deciding_values(recipe: Recipe) -> dict[str, Any]:
     return values | {"pinned_state": pinned_state(recipe)}
 
 
-def _hash_tokenizer(content: bytes) -> str:
-    if content.lstrip().startswith(b"{"):  # tokenizer.json, however it is laid out
+def _hash_tokenizer(content: bytes, is_json: bool = True) -> str:
+    if is_json:  # however it is laid out
         # It remembers the padding and truncation of its last call, which we turn off.
         document = json.loads(content) | {"padding": None, "truncation": None}
         content = json.dumps(document, sort_keys=True).encode()

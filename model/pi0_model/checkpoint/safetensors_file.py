@@ -58,7 +58,7 @@ def list_tensors(path: Path) -> list[StoredTensor]:
             data_start = file.tell()
     except FileNotFoundError:
         raise _missing(path) from None
-    except (OSError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise SetupError(
             f"{path} is cut short, unreadable or a Git LFS pointer ({error}); download it again"
         ) from error

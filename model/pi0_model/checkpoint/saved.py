@@ -60,7 +60,7 @@ def save_checkpoint(
             partial / "recipe.json", partial / SAVED_WEIGHTS
         )  # else only we can read it
         suffix = ".json" if tokenizer.path.suffix == ".json" else ".model"
-        shutil.copyfile(tokenizer.path, partial / f"tokenizer{suffix}")
+        (partial / f"tokenizer{suffix}").write_bytes(tokenizer.content)
         partial.replace(folder)
 
 

@@ -28,7 +28,8 @@ class Draft:
 
     def override_from(self, path: Path) -> None:
         values = read_object(path)
-        if (version := values.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        version = values.get("format_version", FORMAT_VERSION)
+        if convert(version, int, f"{path}: format_version") != FORMAT_VERSION:
             raise SetupError(f"{path} has format_version {version!r}; upgrade pi0-serve to read it")
         refuse_unknown(values, _FIELDS | _ANSWERS, str(path))
         for name, value in values.items():

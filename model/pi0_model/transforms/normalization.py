@@ -12,7 +12,7 @@ Floats = NDArray[np.float32]
 _BLOWN_UP = 100
 # openpi's quantiles come from a histogram, and its deviations from float32 sums of squares. For a
 # constant they are off by up to these parts of its value.
-_QUANTILE_ROUNDING, _DEVIATION_ROUNDING = 1e-6, 5e-3
+_QUANTILE_ROUNDING, _DEVIATION_ROUNDING = 1e-6, 1e-2
 
 
 class Normalizer:

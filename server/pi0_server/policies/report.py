@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
@@ -92,18 +92,20 @@ def _joints(
 
 
 def _settings(checkpoint: Checkpoint) -> tuple[list[Row], list[Row]]:
-    """The recipe's assumed values and its known ones, but for those that are shown above."""
+    """The recipe's assumed values and its known ones, but for options that are off."""
     recipe, values = checkpoint.recipe, asdict(checkpoint.recipe)
-    shown = ("cameras", "state_names", "action_names", "state_parts")
+    defaults = {field.name: field.default for field in fields(Recipe)}
+    shown = ("cameras", "state_names", "action_names", "state_parts")  # in the first sections
     assumed: list[Row] = []
     known: list[Row] = []
     for name in (name for name in fields_in_use(recipe) if name not in shown):
         value, origin = values[name], checkpoint.origins[name]
         if name.endswith("_statistics"):
             value = [statistic for statistic, vector in value.items() if vector]
-        is_off = value is None or value is False or value in ((), [], "none")
-        if origin == "assumed" and (is_off or ROLES[name] != "decides"):
-            continue  # an option that nobody chose
+        is_off = not value and value == defaults[name] and not origin.startswith("preset")
+        if is_off or (origin == "assumed" and ROLES[name] != "decides"):
+            continue
+        origin = origin.replace(f"{checkpoint.folder}/", "")
         row = name, f"{json.dumps(value, ensure_ascii=False):<12}  ({origin})"
         (known if origin.startswith(("read", "set")) else assumed).append(row)
     return assumed, known

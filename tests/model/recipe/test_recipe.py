@@ -248,6 +248,8 @@ def test_a_recipe_saved_on_windows(editable, encoding):
         ('{"state_statistics": {"mean": [0], "std": [1]}}', "mean has 1 values.*14"),
         ('{"policy": "pi05"}', "not a whole pi05"),
         ('{"format_version": 2}', "upgrade pi0-serve"),
+        ('{"format_version": "1"}', "format_version must be a whole number"),
+        ("// my robot\n{}", "not valid JSON.*at '// my robot"),
         ("[]", "must be an object"),
     ],
 )

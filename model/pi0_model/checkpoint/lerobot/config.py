@@ -138,14 +138,9 @@ def _refuse_unknown_options(config: dict[str, Any]) -> None:
     for key, value in config.items():
         if value is None or key in (*_RECIPE_FIELDS, *_MEMORY) or _ACCOUNTED_FOR.fullmatch(key):
             continue
-        if _ABOUT_INPUTS.search(key):
+        if value is True or (value and key.startswith("use_")) or _ABOUT_INPUTS.search(key):
             raise SetupError(
-                f"{CONFIG} sets {key!r}, which pi0-serve does not implement, and which may change "
-                "the model's inputs or actions"
-            )
-        if value is True or (value and key.startswith("use_")):
-            raise SetupError(
-                f"{CONFIG} turns on {key!r}, which pi0-serve does not know. If inference reads it, "
+                f"{CONFIG} sets {key!r}, which pi0-serve does not know. If inference reads it, "
                 "this policy cannot be served. Only if its source shows that training alone does, "
                 f"take it out of {CONFIG}"
             )

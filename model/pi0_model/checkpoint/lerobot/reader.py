@@ -164,7 +164,8 @@ def _read_steps(
             raise SetupError(f"{file} has the step {name!r} twice")
         options = convert(entry.get("config", {}), dict[str, Any], f"{file}: {name}")
         for key, value in options.items():
-            if key not in _OPTIONS[name] and (key, value) != ("include_state_in_prompt", True):
+            is_default = (key, value) == ("include_state_in_prompt", True)  # 0.7 does not save it
+            if key not in _OPTIONS[name] and not is_default:
                 raise SetupError(f"{file}: {name} sets {key!r}, which pi0-serve does not implement")
         steps[name] = _Step(file, entry | {"registry_name": name})
     for name in required:
