@@ -34,14 +34,16 @@ class OneDnn(Backend):
             attend=attend,
             gated_mlp=_gated_mlp,
             close_branch=partial(ops.close_branch, linear=linear),
+            project=linear,
             vision_qkv=linear,
+            vision_attend=vision_attend,
             vision_mlp=_gelu_linear,
             vision_close_branch=partial(ops.vision_close_branch, linear=linear),
         )
 
 
 class _GateAndUp(NamedTuple):
-    """Packed apart, so that the GELU and the multiplication fuse into the two products."""
+    """Packed apart, so that the GELU fuses into the gate's product."""
 
     gate: Tensor
     up: Tensor
@@ -63,18 +65,38 @@ def _gelu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _gated_mlp(normed: Tensor, weight: _GateAndUp) -> Tensor:
-    gate = _gelu_linear(normed, weight.gate)
-    hidden: Tensor = torch.ops.mkldnn._linear_pointwise.binary(normed, gate, weight.up, None, "mul")
-    return hidden
+    # oneDNN could fuse the multiplication too, but that slows its product by more than it saves.
+    return _gelu_linear(normed, weight.gate).mul_(linear(normed, weight.up))
 
 
 def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) -> Tensor:
     """Fused attention wins on narrow heads; on wide ones, its products are slower than oneDNN's."""
     _, batch, _, head_dim = cache.shape
-    if head_dim >= _WIDE_HEAD:
+    if head_dim < _WIDE_HEAD:
+        rows = queries.view(batch, 1, -1, head_dim)
+        seen = ops.visible_slots(queries, cache, first, end)[:, None]
+        attended = F.scaled_dot_product_attention(rows, cache[0, :, None], cache[1, :, None], seen)
+        return attended.reshape_as(queries)
+    if first is not None or queries.requires_grad:
         return ops.attend(queries, cache, first, end)
-    rows, seen = queries.view(batch, 1, -1, head_dim), ops.visible_slots(queries, cache, first, end)
-    attended = F.scaled_dot_product_attention(
-        rows, cache[0, :, None], cache[1, :, None], seen[:, None]
-    )
-    return attended.reshape_as(queries)
+    # A CPU reads the lengths for free, so it leaves out the slots that a GPU has to mask.
+    by_robot = (queries * head_dim**-0.5).view(batch, -1, head_dim)
+    attended = torch.empty_like(by_robot)
+    for robot, length in enumerate(end.tolist()):
+        keys, values = cache[:, robot, :length]
+        torch.mm(F.linear(by_robot[robot], keys).softmax(-1), values, out=attended[robot])
+    return attended.view_as(queries)
+
+
+def vision_attend(qkv: Tensor, tokens: int, heads: int) -> Tensor:
+    """In bfloat16, two of oneDNN's products take half the time of torch's fused attention."""
+    if qkv.dtype != torch.bfloat16:
+        return ops.vision_attend(qkv, tokens, heads)
+    head_dim = qkv.shape[1] // (3 * heads)
+    images = qkv.view(-1, tokens, 3, heads, head_dim)
+    attended = qkv.new_empty(len(images), tokens, heads, head_dim)
+    for image, result in zip(images, attended, strict=True):  # so that the scores stay in cache
+        queries, keys, values = image.permute(1, 2, 0, 3).contiguous()
+        scores = torch.baddbmm(qkv.new_zeros(()), queries, keys.mT, beta=0, alpha=head_dim**-0.5)
+        result.copy_((scores.softmax(-1) @ values).transpose(0, 1))
+    return attended.view(len(qkv), -1)
