@@ -2,13 +2,16 @@
 
 from pi0_model.backends.backend import Stage, Target
 from pi0_model.engine.plan import Plan
+from pi0_model.errors import SetupError
 from pi0_model.recipe import Recipe
 
-_NO_BACKWARD_PASS = ("onednn", "triton")
+_NO_BACKWARD_PASS = ("int8", "int8-fused", "onednn", "triton")
 
 
-def paths(target: Target, recipe: Recipe, compile: bool | None, fp8: bool) -> list[Plan]:
-    """Fastest first. With `compile` unset, a GPU compiles and a CPU does not."""
+def paths(
+    target: Target, recipe: Recipe, compile: bool | None, fp8: bool, int8: bool = False
+) -> list[Plan]:
+    """Fastest first. With `compile` unset, a GPU compiles, and a CPU only for `int8`."""
     decodes = target.sizes.expert is None  # and so its last stage runs the language model
     needs_gradients = recipe.rtc_mode == "exact" and not decodes
 
@@ -24,6 +27,13 @@ def paths(target: Target, recipe: Recipe, compile: bool | None, fp8: bool) -> li
             name += ", FP8" if target.on_gpu else ", emulated FP8"
         return Plan(name, backends, graphs)
 
+    if int8:
+        if fp8:
+            raise SetupError("choose one of --int8, which is for a CPU, and --fp8, for a GPU")
+        fused, eager = path("compiled, int8", "int8-fused"), path("eager, int8", "int8")
+        if compile is not None:
+            return [fused if compile else eager]
+        return [fused, eager] if all(b.suits(target) for b in fused.all_backends()) else [eager]
     if target.on_gpu:
         compiled = [
             path("compiled, CUDA graphs, tuned kernels", "compiled", "triton", graphs=True),

@@ -41,13 +41,14 @@ def load_policy(settings: PolicySettings, failures: Failures | None = None) -> P
     log.info("loading %s from %s: %s on %s", recipe.policy, checkpoint.folder, dtype, device)
     if recipe.raw_units:
         log.warning("raw_units is set: states and actions are not in any robot's units")
+    # Eight bits change the actions, so such a replica is not the same policy.
+    suffix = "-fp8" if settings.fp8 else "-int8" if settings.int8 else ""
     fingerprints = []
 
     def load_model() -> Model:
         started = time.monotonic()
         model, fingerprint = checkpoint.load_model(device, dtype)
-        # Eight bits change the actions, so such a replica is not the same policy.
-        fingerprints.append(f"{fingerprint}-fp8" if settings.fp8 else fingerprint)
+        fingerprints.append(fingerprint + suffix)
         seconds = time.monotonic() - started
         log.info("weights loaded in %.1f s; fingerprint %s", seconds, fingerprints[-1])
         return model
@@ -58,6 +59,7 @@ def load_policy(settings: PolicySettings, failures: Failures | None = None) -> P
         compile=settings.compile,
         max_batch=settings.max_batch,
         fp8=settings.fp8,
+        int8=settings.int8,
         failures=failures,
     )
     # The allocator's own count, which needs no call to the device.

@@ -43,8 +43,11 @@ class PolicySettings(BaseModel):
     fp8: bool = Field(
         False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
     )
+    int8: bool = Field(
+        False, description="A CPU's matrix products in 8 bits: faster, but it changes actions."
+    )
     compile: bool | None = Field(
-        None, description="Use torch.compile and our kernels. Unset: on a GPU, but not on a CPU."
+        None, description="Use torch.compile and our kernels. Unset: on a GPU, or with --int8."
     )
     max_batch: int | None = Field(
         None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."

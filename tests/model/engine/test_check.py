@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from pi0_model.backends.backend import Backend
+from pi0_model.backends.backend import STAGES, Backend
 from pi0_model.backends.registry import BACKENDS
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine import startup
@@ -13,17 +14,27 @@ from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.check import Check
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.made_up import made_up_input
+from pi0_model.engine.plan import Plan
 from pi0_model.engine.startup import start_engine
 from pi0_model.engine.workspace import workspace_for
 from pi0_model.errors import SetupError
 from testkit import reference
 from testkit.float32_sums import Float32Sums, like_the_kernels
+from tests.model.backends.test_int8 import needs_int8
 
 CPU = torch.device("cpu")
+PRECISIONS = ["bfloat16", "fp8", pytest.param("int8", marks=needs_int8)]
 
 
 def in_bfloat16(checkpoint):
     return checkpoint.load_model(CPU, torch.bfloat16)[0], checkpoint.recipe
+
+
+def plan_in(precision, sizes, **more):
+    """`more` adds a backend to a stage."""
+    if precision != "int8":
+        return like_the_kernels(sizes, precision == "fp8", **more)
+    return Plan("int8", {s: ("int8", more[s]) if s in more else ("int8",) for s in STAGES})
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +81,9 @@ def skip_a_layer(tower):
     def plant(workspace):
         block = getattr(workspace.sampler.model, tower).blocks[-1]
         for layer in (block.out, block.down):
-            for part in layer.weight if isinstance(layer.weight, tuple) else [layer.weight]:
-                part.zero_()
+            for part in tree_leaves(layer.weight):
+                if not part.is_mkldnn:  # its scales are enough
+                    part.zero_()
 
     return plant
 
@@ -126,12 +138,12 @@ IN_A_FLOW = {
 }
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("policy", "fault"),
     [*(("demo", f) for f in IN_ANY_POLICY | IN_A_FLOW), *(("fast", f) for f in IN_ANY_POLICY)],
 )
-def test_a_fault_in_the_engine_is_refused(policies, policy, fault, fp8, monkeypatch):
+def test_a_fault_in_the_engine_is_refused(policies, policy, fault, precision, monkeypatch):
     def faulty(*arguments, sound=startup.workspace_for):
         workspace = sound(*arguments)
         (IN_ANY_POLICY | IN_A_FLOW)[fault](workspace)
@@ -140,26 +152,26 @@ def test_a_fault_in_the_engine_is_refused(policies, policy, fault, fp8, monkeypa
     monkeypatch.setattr(startup, "workspace_for", faulty)
     model, recipe = policies[policy]
     with pytest.raises(SetupError, match="differs from the plain one"):
-        start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model.sizes, fp8))
+        start_engine(model, recipe, max_batch=2, plan=plan_in(precision, model.sizes))
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("stage", ["prefix", "denoise"])
 @pytest.mark.parametrize("fault", [WrongMask, SwappedRows])
 @pytest.mark.parametrize("policy", ["demo", "fast"])
-def test_a_fault_in_a_kernel_is_refused(policies, policy, fault, stage, fp8, monkeypatch):
+def test_a_fault_in_a_kernel_is_refused(policies, policy, fault, stage, precision, monkeypatch):
     monkeypatch.setitem(BACKENDS, "faulty", fault())
     model, recipe = policies[policy]
-    plan = like_the_kernels(model.sizes, fp8, **{stage: "faulty"})
+    plan = plan_in(precision, model.sizes, **{stage: "faulty"})
     with pytest.raises(SetupError, match=r"differs (from the plain one|with its padding)"):
         start_engine(model, recipe, max_batch=2, plan=plan)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("policy", ["demo", "fast"])
-def test_the_same_start_with_no_fault_passes_and_leaves_nothing_forced(policies, policy, fp8):
+def test_the_same_start_with_no_fault_passes_and_leaves_nothing_forced(policies, policy, precision):
     model, recipe = policies[policy]
-    engine = start_engine(model, recipe, max_batch=2, plan=like_the_kernels(model.sizes, fp8))
+    engine = start_engine(model, recipe, max_batch=2, plan=plan_in(precision, model.sizes))
     items = [made_up_input(recipe, model.sizes, 2, 9, seed) for seed in (1, 2)]
     unchecked = Engine(
         workspace_for(engine.workspace.sampler.model, recipe, engine.buckets.largest_first()[0]),

@@ -1,0 +1,1 @@
+"""A CPU's matrix products in 8-bit integers."""
