@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import multiprocessing
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import grpc
@@ -15,6 +18,7 @@ from pi0_client import Controller
 from pi0_client.commands.load import most_robots, run_load
 from pi0_proto import policy_pb2 as pb
 from testkit import modelled, reference, wire
+from testkit.careless import keep_asking
 from testkit.server_process import ServerProcess
 
 HZ = 50
@@ -84,14 +88,51 @@ def failover() -> None:
         print(f"{number.name}: {report}")
 
 
+def _ask_carelessly(address: str, kind: str, clients: int, seconds: float) -> Counter:
+    until = time.monotonic() + seconds
+
+    def client(_: int) -> Counter:
+        outcomes = Counter()
+        for response in keep_asking(address, kind):
+            outcomes["chunks" if response.HasField("chunk") else response.error.message] += 1
+            if time.monotonic() > until:
+                return outcomes
+
+    with ThreadPoolExecutor(clients) as threads:
+        return sum(threads.map(client, range(clients)), Counter())
+
+
+def careless(seconds: float = 30) -> None:
+    """Admitted robots beside other clients, which run in a process of their own."""
+    for model, robots, clients, kind, options in (
+        ("slow", 1, 1, "no deadline", {}),
+        ("h100", 24, 16, "a deadline of 0", {}),
+        ("h100", 12, 12, "4K JPEGs", {"jpeg_quality": 90}),
+        ("h100", 12, 12, "far past its rate", {}),
+    ):
+        with (
+            ServerProcess(command=modelled.command(model)) as server,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+        ):
+            process.submit(int).result()
+            ask, others = partial(_ask_carelessly, server.address, kind, clients, seconds), []
+
+            def start(_: float, ask=ask, others=others) -> None:
+                others[:] = others or [process.submit(ask)]
+
+            report = run_load([server.address], robots, HZ, seconds, each_tick=start, **options)
+            print(f"{model}, beside {clients} with {kind}: {report}")
+            print(f"    those got {dict(others[0].result())}")
+
+
 OPENPI_ROBOTS = """
 import sys, threading, time
 import numpy as np
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
-url, robots, seconds, latencies = sys.argv[1], int(sys.argv[2]), 15, []
+url, robots, seconds, latencies = sys.argv[1], int(sys.argv[2]), 10, []
 cameras = ("cam_high", "cam_left_wrist", "cam_right_wrist")
-images = {name: np.zeros((3, int(sys.argv[3]), int(sys.argv[4])), np.uint8) for name in cameras}
+images = {name: np.zeros(list(map(int, sys.argv[3].split("x"))), np.uint8) for name in cameras}
 
 def run(client):
     while (asked := time.monotonic()) < started + seconds:
@@ -108,16 +149,21 @@ print(f"{rate:.1f} chunks/s; latency {p50:.2f} ms at p50, {p99:.2f} at p99")
 
 def openpi() -> None:
     """openpi's own client, which asks again as soon as it is answered."""
-    for model, robots, frame in (
-        ("h100", 16, "224 224"),
-        ("serial", 16, "224 224"),
-        ("zero", 1, "224 224"),
-        ("zero", 1, "480 640"),
+    large = ("3x480x640", "480x640x3", "3x1080x1920", "1080x1920x3")
+    for model, robots, rule, shapes in (
+        ("h100", 16, "bilinear", ["3x224x224"]),
+        ("serial", 16, "bilinear", ["3x224x224"]),
+        ("zero", 1, "bilinear", ["3x224x224", *large]),
+        ("zero", 1, "pillow_bilinear", large),
     ):
-        with ServerProcess("--openpi-port", 0, command=modelled.command(model)) as server:
-            arguments = server.wait_for(r"ws://\S+")[0], str(robots), *frame.split()
-            print(f"{model}, {robots} openpi clients, frames of {frame}: ", end="", flush=True)
-            subprocess.run([".venv-openpi/bin/python", "-c", OPENPI_ROBOTS, *arguments], check=True)
+        with ServerProcess(
+            "--openpi-port", 0, command=modelled.command(model), env={"RESIZE": rule}
+        ) as server:
+            for shape in shapes:
+                arguments = server.wait_for(r"ws://\S+")[0], str(robots), shape
+                print(f"{model}, {robots} openpi clients, {shape}, {rule}: ", end="", flush=True)
+                command = [".venv-openpi/bin/python", "-c", OPENPI_ROBOTS, *arguments]
+                subprocess.run(command, check=True)
 
 
 def step() -> None:
@@ -140,6 +186,6 @@ def step() -> None:
 
 if __name__ == "__main__":
     logging.getLogger("pi0_client").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (capacity, overhead, failover, step, openpi)}
+    parts = {part.__name__: part for part in (capacity, overhead, failover, careless, step, openpi)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -79,8 +79,10 @@ class Stream:
 def open_stream(address, token=None, **options):
     with grpc.insecure_channel(address) as channel:
         stream = Stream(channel, token, **options)
-        yield stream
-        stream.finish_sending()
+        try:
+            yield stream
+        finally:
+            stream.finish_sending()
 
 
 def metric(server, name):
