@@ -119,7 +119,10 @@ class Scheduler(Generic[T]):
         promised = {job: self._promised_by(job) for job in reserved}
         asked = {job: min(job.deadline, promised[job]) for job in reserved}
         order = sorted(reserved, key=asked.__getitem__)
-        if self._outcome(order, self._max_batch, now, promised)[0]:
+        with_margin = {  # for the requests that are yet to come
+            job: by - (1 - SLACK_SHARE) * (by - job.arrived) for job, by in promised.items()
+        }
+        if self._outcome(order, self._max_batch, now, with_margin)[0]:
             order.sort(key=promised.__getitem__)
         sizes = range(1, min(len(order), self._max_batch) + 1)
         return order[: self._best_size(order, sizes, now, promised, asked)]
