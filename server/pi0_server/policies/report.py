@@ -102,8 +102,10 @@ def _settings(checkpoint: Checkpoint) -> tuple[list[Row], list[Row]]:
         value, origin = values[name], checkpoint.origins[name]
         if name.endswith("_statistics"):
             value = [statistic for statistic, vector in value.items() if vector]
-        is_off = not value and value == defaults[name] and not origin.startswith("preset")
-        if is_off or (origin == "assumed" and ROLES[name] != "decides"):
+        is_off = value == defaults[name] and (not value or value == "none")
+        if is_off and not origin.startswith("preset"):
+            continue
+        if origin == "assumed" and ROLES[name] != "decides":
             continue
         origin = origin.replace(f"{checkpoint.folder}/", "")
         row = name, f"{json.dumps(value, ensure_ascii=False):<12}  ({origin})"
