@@ -37,7 +37,7 @@ def test_settings_logs_and_a_clean_stop_whatever_transformers_is_installed(tmp_p
 
 
 def test_check_leads_with_the_robots_side_and_prints_the_served_fingerprint(make_policy):
-    result = run(*COMMAND, *PI0, "--check", "--num-steps", "4")
+    result = run(*COMMAND, *PI0, "--check", "--num-steps", "4", "--fp8")
     assert result.returncode == 0
     sent, returned, assumed, known, files = (
         [" ".join(line.split()) for line in section.splitlines()]
@@ -49,7 +49,7 @@ def test_check_leads_with_the_robots_side_and_prints_the_served_fingerprint(make
     assert {"action_horizon 50 (read from config.json)", "num_steps 4 (set by --num-steps)"} < {
         *known
     }
-    assert f"fingerprint {make_policy(num_steps=4).fingerprint}" in files
+    assert f"fingerprint {make_policy(num_steps=4).fingerprint}-fp8" in files
     assert not re.search("max_decoding_steps|state_in_prompt|robot_conversion", result.stdout)
 
 

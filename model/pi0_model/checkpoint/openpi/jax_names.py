@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import cache, partial, reduce
+from functools import lru_cache, partial, reduce
 
 from torch import Tensor
 
@@ -94,7 +94,7 @@ def has_lora_of_own_rank(arrays: Arrays) -> bool:
 
 def in_our_layout(arrays: Arrays, lora_scale: float) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    unread, read_factor = dict(arrays.shapes), cache(arrays.read)
+    unread, read_factor = dict(arrays.shapes), lru_cache(8)(arrays.read)
     for name in [name for name in unread if name in _RULES]:
         del unread[name]
         update = None
