@@ -27,6 +27,7 @@ benchmark: .venv/dev-installed .venv-lerobot/installed .venv-openpi/installed
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.delay
+	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.full_size_server --lerobot-python .venv-lerobot/bin/python
 

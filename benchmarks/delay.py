@@ -1,4 +1,4 @@
-"""How well the demo policy does its task, and what delay does to each way of executing chunks.
+"""How well the demo policy does its task, and what delay and poor links do to it.
 
 Name parts to run only those. No episode here was trained on, and `sweep` has episodes of its own.
 """
@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pi0_client.commands.relay import Faults
+from pi0_demo.world import Outcome
 from testkit.lockstep import Lockstep, blank_cameras, other_colour, random_colour
 
 EPISODES, DELAYS_MS = 500, (0, 100, 200, 300, 400)
@@ -18,10 +20,16 @@ PLOT = Path("docs/images/delay.png")
 # The recipe's rtc_mode, and whether the robot stops for each chunk.
 WAYS = {
     "stop and wait": ("off", True),
-    "plain asynchronous": ("off", False),
+    "no real-time chunking": ("off", False),
     "guided": ("guided", False),
     "exact": ("exact", False),
     "trained": ("trained", False),
+}
+LINKS = {
+    "clean": Faults(),
+    "5 to 150 ms each way": Faults(jitter=(0.005, 0.15)),
+    "a fifth 300 to 400 ms late": Faults(late_share=0.2, late_by=(0.3, 0.4)),
+    "a fifth 300 to 1,000 ms late": Faults(late_share=0.2, late_by=(0.3, 1)),
 }
 
 
@@ -54,7 +62,20 @@ def success():
     report("always another colour", policy.run(seeds, prompt=other_colour))
     report("blank cameras", policy.run(seeds, cameras=blank_cameras))
     report("bfloat16", Lockstep(dtype=torch.bfloat16).run(seeds))
-    report("FP8", Lockstep(dtype=torch.bfloat16, fp8=True).run(seeds))
+    report("FP8", Lockstep(dtype=torch.bfloat16, engine_options={"fp8": True}).run(seeds))
+
+
+def links():
+    for mode in ("guided", "trained", "off"):
+        policy = Lockstep(rtc_mode=mode)
+        for name, faults in LINKS.items():
+            report(f"{mode}, {name}", episodes := policy.run(range(EPISODES), faults=faults))
+            print(
+                f"{'':<34} wall {(episodes.outcomes == Outcome.HIT_THE_WALL).mean():.1%}; longest "
+                f"step {episodes.boundary_step:.3f} at a new chunk, {episodes.other_step:.3f} "
+                f"elsewhere; {episodes.starved_share:.1%} of ticks starved; "
+                f"{episodes.dropped_share:.0%} of chunks dropped; {len(episodes.refusals)} refusals"
+            )
 
 
 def sweep():
@@ -78,7 +99,8 @@ def delay():
     for shift, (name, (mode, stops)) in enumerate(WAYS.items(), -2):
         policy = Lockstep(**TEN_STEPS, rtc_mode=mode)
         rows = [
-            report(f"{name}, {ms} ms", policy.run(range(EPISODES), ms, stops)) for ms in DELAYS_MS
+            report(f"{name}, {ms} ms", policy.run(range(EPISODES), ms, stop_and_wait=stops))
+            for ms in DELAYS_MS
         ]
         for plot, scale, (means, *reach) in zip(
             axes, (100, 1, 1), np.transpose(rows, (1, 2, 0)), strict=True
@@ -95,6 +117,6 @@ def delay():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (success, sweep, delay)}
+    parts = {part.__name__: part for part in (success, links, sweep, delay)}
     for name in sys.argv[1:] or parts:
         parts[name]()

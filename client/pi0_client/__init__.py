@@ -1,17 +1,20 @@
 """The robot's side of pi0-serve. It needs numpy, grpcio, protobuf and pillow, and no torch."""
 
 from pi0_client.client import AsyncPolicyClient, PolicyClient
-from pi0_client.controller import Controller, Statistics
+from pi0_client.control.loop import Statistics
+from pi0_client.controller import Controller
 from pi0_client.credentials import Credentials
 from pi0_client.errors import (
     InferenceFailed,
     InvalidObservation,
     PolicyError,
     PolicyTimeout,
+    ServerBusy,
     ServerUnavailable,
     Unauthorized,
+    UnsafeAction,
 )
-from pi0_client.wire.replies import Camera, Chunk, Description, Timings
+from pi0_client.wire.replies import Camera, Chunk, Description, Ranges, Timings
 
 __all__ = [
     "AsyncPolicyClient",
@@ -25,8 +28,11 @@ __all__ = [
     "PolicyClient",
     "PolicyError",
     "PolicyTimeout",
+    "Ranges",
+    "ServerBusy",
     "ServerUnavailable",
     "Statistics",
     "Timings",
     "Unauthorized",
+    "UnsafeAction",
 ]

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from pi0_client.credentials import ANONYMOUS, Credentials
-from pi0_client.errors import PolicyError, PolicyTimeout, ServerUnavailable
+from pi0_client.errors import InvalidObservation, PolicyError, PolicyTimeout, ServerUnavailable
 from pi0_client.link.connection import Connection
 from pi0_client.wire.replies import Chunk, Description, read_chunk
 from pi0_client.wire.requests import build_request, read_frames, read_state, set_randomness
@@ -46,6 +46,7 @@ class PolicyClient:
         self._timeout = timeout
         self._bgr = bgr
         self._jpeg_quality = jpeg_quality
+        self._cameras: set[str] = set()  # the keys of those that it has sent, on any connection
         self._connection: Connection | None = None
         self._turn = threading.Lock()  # a second request on a stream would supersede the first
         self._closed = threading.Event()
@@ -68,6 +69,7 @@ class PolicyClient:
         frames, vector = read_frames(images), read_state(state)
         bgr = self._bgr if bgr is None else bgr
         with self._connected(timeout) as (connection, deadline):
+            cameras = self._check_cameras(connection.description, frames)
             request = build_request(
                 connection.description, frames, vector, prompt,
                 bgr=bgr, jpeg_quality=self._jpeg_quality,
@@ -77,7 +79,9 @@ class PolicyClient:
                 response = connection.send(request).result(_left(deadline))
             except futures.TimeoutError:
                 raise PolicyTimeout(f"{self._address} sent no chunk in time") from None
-        return read_chunk(response, connection.description)
+            chunk = read_chunk(response, connection.description)
+            self._cameras = cameras
+        return chunk
 
     def close(self) -> None:
         """Also ends a call that is waiting in another thread."""
@@ -90,6 +94,19 @@ class PolicyClient:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_cameras(self, description: Description, names: Collection[str]) -> set[str]:
+        """The server checks this too, but it forgets when the connection breaks."""
+        in_use = [c for c in description.cameras if c.use in ("required", "optional")]
+        sent = {camera.key for camera in in_use if any(name in names for name in camera.names)}
+        known = {name for camera in description.cameras for name in camera.names}
+        gone = [c.key for c in in_use if c.key in self._cameras - sent]
+        if gone and known.issuperset(names):  # else the server explains the unknown name
+            raise InvalidObservation(
+                f"the cameras {gone} were in this client's earlier requests, but are missing now. "
+                "To go on without them, use a new client"
+            )
+        return sent
 
     @contextmanager
     def _connected(self, timeout: float | None) -> Iterator[tuple[Connection, float]]:

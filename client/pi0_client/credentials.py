@@ -29,6 +29,10 @@ class Credentials:
         if (self.certificate is None) != (self.key is None):
             raise ValueError("certificate and key go together")
 
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.ca or self.certificate or self.server_name)
+
     def metadata(self) -> tuple[tuple[str, str], ...]:
         token = self.token
         if self.token_file is not None:
@@ -45,7 +49,7 @@ class Credentials:
             name.removeprefix("dns:///") if name != address else ""
         ):
             options = [*options, ("grpc.default_authority", authority)]
-        if not (self.tls or self.ca or self.certificate or self.server_name):
+        if not self.uses_tls:
             return grpc.insecure_channel(address, options)
         files = (_read(file) if file else None for file in (self.ca, self.key, self.certificate))
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)

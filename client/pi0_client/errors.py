@@ -10,7 +10,7 @@ class InvalidObservation(PolicyError, ValueError):
 
 
 class InferenceFailed(PolicyError):
-    """The server failed on this request, or the model's actions were not finite."""
+    """The server failed on this request, or the model's actions were not finite or were wild."""
 
 
 class ServerUnavailable(PolicyError, ConnectionError):
@@ -19,6 +19,14 @@ class ServerUnavailable(PolicyError, ConnectionError):
 
 class ServerFull(ServerUnavailable):
     """The server could not take this robot and keep its others on time."""
+
+
+class ServerBusy(ServerUnavailable):
+    """The server's admitted robots left it no time for this request."""
+
+
+class UnsafeAction(PolicyError):
+    """The next action would have broken the robot's `limits` or `max_step`."""
 
 
 class Unauthorized(PolicyError, PermissionError):

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pi0_client import Chunk, Controller, PolicyError
-from pi0_client.controller import Statistics
+from pi0_client import Chunk, Controller, PolicyError, Statistics
 from pi0_demo import film
 from pi0_demo.robot_loop import run_episode
 from pi0_demo.simulated_robot import SimulatedRobot
@@ -62,8 +61,8 @@ class Fleet:
                         f"episode {len(self._outcomes)} of {len(self._seeds)}, robot {index + 1}, "
                         f"{robot.task!r}: {film.caption(robot.outcome)}"
                     )
-                if problem := policy.statistics.problem:
-                    raise PolicyError(problem)
+                if not policy.statistics.address:
+                    raise PolicyError(policy.statistics.problem)
             return policy.statistics
 
     def _next_seed(self) -> int | None:

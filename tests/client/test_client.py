@@ -196,6 +196,16 @@ def test_it_reconnects_after_a_restart(serve, policy, case):
         assert case.error(client.infer(**case.observation, noise=case.noise).actions) < 1e-4
 
 
+def test_a_camera_that_fails_is_missed_on_the_next_connection_too(serve, policy, case):
+    with serve(policy) as server:
+        client = PolicyClient(server.address)
+        client.infer(**case.observation)
+    fewer = dict(list(case.images.items())[:2])
+    with client, serve(policy, port=int(server.address.split(":")[1])):
+        with pytest.raises(InvalidObservation, match=r"cam_right_wrist.*missing now"):
+            client.infer(fewer, case.state, case.prompt)
+
+
 def test_asyncio_calls_that_end_before_their_turn_are_never_sent(held, case):
     async def robot():
         async with AsyncPolicyClient(held.address) as client:

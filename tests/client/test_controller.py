@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
+import math
+import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -18,10 +21,12 @@ from pi0_client import (
     InferenceFailed,
     InvalidObservation,
     PolicyError,
+    UnsafeAction,
 )
 from pi0_client.commands.load import Report, most_robots
+from pi0_client.commands.relay import Faults, Relay
 from pi0_client.control import pace
-from pi0_client.link import connection, link
+from pi0_client.link import connection, failover
 from pi0_server.batching import dispatcher
 from testkit import modelled
 from testkit.server_process import ServerProcess
@@ -33,6 +38,12 @@ CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
 IMAGES = dict.fromkeys(CAMERAS, np.zeros((224, 224, 3), np.uint8))
 QUICK = {8: 0.005}
 HZ = 5  # declared; the tests tick as fast as chunks allow, and a gap under 1 s is no pause
+
+
+@pytest.fixture(autouse=True)
+def unpaced(monkeypatch):
+    """tests/client/control checks the pace, on a made-up clock."""
+    monkeypatch.setattr(pace, "_JITTER_TICKS", math.inf)
 
 
 class Arm:
@@ -97,23 +108,30 @@ def test_a_robot_that_ticks_at_another_rate_is_told(replica, arm, monkeypatch, c
 
 def test_a_real_policy_is_continuous_across_chunks(server, case):
     def largest_jump(rtc):
-        chunks = []
-        with Controller(
-            server.address, HZ, rtc=rtc, on_chunk=lambda c, _: chunks.append(c)
-        ) as policy:
-            while len(chunks) < 4:
+        taken, jumps = [], []
+
+        def compare(new, _):
+            dropped = policy.statistics.dropped_chunks
+            if taken and taken[-1][1] == dropped:  # so it was asked for at the last one's row 25
+                jumps.append(np.abs(new.actions[0] - taken[-1][0].actions[25]).max())
+            taken.append((new, dropped))
+
+        with Controller(server.address, HZ, rtc=rtc, on_chunk=compare) as policy:
+            while len(jumps) < 3:
                 policy.step(**case.observation)
                 policy.wait()
                 time.sleep(0.005)
-        return max(np.abs(new.actions[0] - old.actions[25]).max() for old, new in pairwise(chunks))
+        return max(jumps)
 
     assert largest_jump(rtc=True) < 0.2 * largest_jump(rtc=False)
 
 
 def test_large_frames_are_copied_resized_and_sent_only_when_due(replica, arm, monkeypatch):
-    sent, send = [], connection.Connection.send
-    monkeypatch.setattr(connection.Connection, "send", lambda s, r: (sent.append(r), send(s, r))[1])
-    robot, frame = arm(replica()), np.zeros((480, 640, 3), np.uint8)
+    sent, post = [], connection.Connection.post
+    monkeypatch.setattr(
+        connection.Connection, "post", lambda s, *a: (sent.append(a[0]), post(s, *a))[1]
+    )
+    robot, frame = arm(replica(), compress=False), np.zeros((480, 640, 3), np.uint8)
     while robot.position < 70:
         frame[:] = 7
         robot.tick(dict.fromkeys(CAMERAS, frame))
@@ -235,7 +253,7 @@ def test_it_waits_for_a_server_and_survives_its_restart(replica, arm):
         robot = arm(f"127.0.0.1:{port}")
         assert robot.tick() is None
         with pytest.raises(PolicyError, match=f"{port} is unavailable"):
-            wait_until(lambda: robot.policy.statistics.problem)
+            wait_until(lambda: "unavailable" in robot.policy.statistics.problem)
             robot.policy.wait(0.01)
     for _ in range(2):
         server = replica(port=port)
@@ -264,7 +282,7 @@ def test_a_new_replica_behind_one_name_gets_its_share(replica, arm, monkeypatch)
         return [entry for p in ports for entry in lookup("127.0.0.1", p, *more, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", with_fleet_name)
-    monkeypatch.setattr(link, "_BALANCE_SECONDS", (0.1, 0.3))
+    monkeypatch.setattr(failover, "_BALANCE_SECONDS", (0.1, 0.3))
     fleet = [arm("fleet.test:1", identity=i) for i in range(6)]
     for robot in fleet:
         robot.move(1)
@@ -298,7 +316,7 @@ def test_a_checkpoint_changes_only_between_episodes_unless_allowed(replica, arm,
         assert robot.position <= 50
         robot.policy.reset()
     robot.move(60)
-    assert robot.policy.statistics.fingerprint != first
+    assert robot.policy.description.fingerprint == robot.policy.statistics.fingerprint != first
 
 
 def test_it_never_moves_to_a_different_interface(replica, arm):
@@ -313,6 +331,104 @@ def test_it_never_moves_to_a_different_interface(replica, arm):
     assert robot.position == 1
 
 
+def test_a_replica_that_only_adds_the_robots_own_rate_takes_it_over(replica, arm):
+    robot = arm(old := replica())
+    robot.move(1)
+    old.stop()
+    replica(port=int(old.address.split(":")[1]), control_hz=float(HZ))
+    robot.move(100)
+    assert robot.policy.description.control_hz == HZ
+
+
+def test_a_slow_link_gets_jpeg_and_a_second_replica_changes_nothing(replica, arm):
+    with Relay([replica().address, replica().address], Faults(megabits=4)) as relay:
+        robot = arm(*relay.addresses, hz=50)
+        while robot.position < 100:
+            robot.tick_for(1)
+        counts = robot.policy.statistics
+        assert counts.jpeg_quality == 90 and relay.bytes_sent < 1.5 * 3 * 224 * 224 * 3
+
+
+def test_a_changing_prompt_does_not_flood_a_slow_link(replica, arm):
+    with Relay(replica().address, Faults(megabits=4)) as relay:
+        robot = arm(relay, compress=False)
+        robot.policy.wait()
+        assert all(robot.tick_for(1, prompt=f"step {i}") == [None] for i in range(100))
+        assert "the prompt changed" in robot.policy.statistics.problem
+        robot.move(1)
+        assert relay.bytes_sent < 8 * 3 * 224 * 224 * 3
+
+
+def test_guards_and_stamps_reach_the_loop(replica, arm):
+    robot = arm(replica(), limits=(-1, 9))
+    with pytest.raises(UnsafeAction, match="would go to 10"):
+        robot.move(20)
+    with pytest.raises(InvalidObservation, match="'cam_high' is too old"):
+        robot.policy.step(IMAGES, [0] * 14, "count", stamps={"cam_high": time.time() - 5})
+
+
+def test_an_error_in_on_chunk_is_the_callers_own(replica, arm):
+    errors = [InvalidObservation("the caller's")]
+
+    def fail_once(chunk, seconds):
+        if errors:
+            raise errors.pop()
+
+    robot = arm(replica(), on_chunk=fail_once)
+    with pytest.raises(InvalidObservation, match="the caller's"):
+        robot.move(1)
+    robot.move(30)
+    assert robot.policy.statistics.refused_observations == 0
+
+
+def test_it_goes_on_after_an_interrupt_that_the_caller_caught(replica, arm, monkeypatch):
+    robot = arm(replica())
+    robot.move(25)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            type(robot.policy._link), "submit", lambda *_: signal.raise_signal(signal.SIGINT)
+        )
+        robot.move(25)
+    assert robot.tick() is None and "KeyboardInterrupt" in robot.policy.statistics.problem
+    robot.move(60)
+
+
+def test_a_controller_that_is_dropped_gives_up_its_threads_and_its_place(replica):
+    server, before = replica(), set(threading.enumerate())
+    Arm(Controller(server.address, HZ)).move(1)
+    gc.collect()
+    wait_until(lambda: metric(server, "pi0_robots") == 0)
+    wait_until(lambda: all("pi0-" not in t.name for t in set(threading.enumerate()) - before))
+
+
+def run_robot(script, *arguments, **environment):
+    start = "import os, sys\nfrom pi0_client import Controller\npolicy = Controller(sys.argv[1])\n"
+    command = [sys.executable, "-c", start + script, *arguments]
+    return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=120)
+
+
+def test_a_forked_child_is_told_why_it_gets_no_action(replica):
+    script = """
+policy.wait()
+if os.fork() == 0:
+    print(policy.step({}, [0] * 14, "count"), policy.statistics.problem, flush=True)
+    policy.close()
+    os._exit(0)
+os.wait()
+"""
+    assert run_robot(script, replica().address).startswith(
+        "None this Controller was made before a fork"
+    )
+
+
+def test_no_proxy_may_name_the_host(replica):
+    with socket.create_server(("127.0.0.1", 0)) as silent_proxy:
+        proxy = f"http://127.0.0.1:{silent_proxy.getsockname()[1]}"
+        name = replica().address.replace("127.0.0.1", "localhost")
+        script = "policy.wait(20); print(policy.statistics.address)"
+        assert run_robot(script, name, grpc_proxy=proxy, no_proxy="localhost").startswith("127.")
+
+
 @pytest.fixture(scope="module")
 def survivor():
     with ServerProcess(command=modelled.command("h100")) as server:
@@ -322,32 +438,36 @@ def survivor():
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda s: s.name
 )
-def test_no_tick_starves_when_a_replica_fails(survivor, arm, number):
-    hz = 10  # leaves 2.5 s to move, so that a busy test machine decides nothing
+def test_every_robot_goes_on_when_a_replica_fails(survivor, arm, number):
+    """tests/client/link has how soon it moves, and benchmarks.fleet counts the starved ticks."""
     with ServerProcess("--drain-seconds", 600, command=modelled.command("h100")) as failing:
-        fleet = [arm(failing, survivor, hz=hz, identity=i) for i in range(24)]
-        while min(robot.position for robot in fleet) < 60:
-            if any(robot.position == 20 for robot in fleet[:1]):
-                assert failing.address in {robot.policy.statistics.address for robot in fleet}
-                failing.process.send_signal(number)
-            for robot in fleet:
-                robot.tick()
-            time.sleep(1 / hz)
+        fleet = [arm(failing, survivor, identity=i) for i in range(20)]
+
+        def move_all(goal):
+            wait_until(lambda: [r.tick() for r in fleet] and min(r.position for r in fleet) >= goal)
+
+        move_all(20)
+        assert failing.address in {robot.policy.statistics.address for robot in fleet}
+        failing.process.send_signal(number)
+        move_all(max(robot.position for robot in fleet) + 100)
         if number == signal.SIGTERM:
             assert failing.process.wait(60) == 0  # since its robots have left, not after 600 s
         failing.process.kill()
-    counts = [robot.policy.statistics for robot in fleet]
-    assert {(c.starved_ticks, c.address) for c in counts} == {(0, survivor.address)}
+    assert {robot.policy.statistics.address for robot in fleet} == {survivor.address}
 
 
 def test_pi0_load(survivor):
     flags = [survivor.address, "--robots", "3", "--hz", "20", "--seconds", "3", "--json"]
+    flags += ["--jitter-ms", "20-30"]
     output = subprocess.check_output(
         [sys.executable, "-m", "pi0_client.commands.load", *flags], timeout=120
     )
     report = json.loads(output)
     assert (report["admitted"], report["refused"]) == (3, 0)
-    assert report["ticks"] > 0 and 52 <= report["latency_ms"]["p50"] <= report["latency_ms"]["p99"]
+    assert (
+        report["ticks"] > 0
+        and 52 + 40 <= report["latency_ms"]["p50"] <= report["latency_ms"]["p99"]
+    )
 
 
 @pytest.mark.parametrize("capacity", [0, 1, 5, 22, 1024])

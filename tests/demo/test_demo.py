@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pi0_client.commands.relay import Faults
 from pi0_demo import demonstrations, train
+from pi0_demo.cameras import photograph
 from pi0_demo.world import TRAY_CENTRE, WALL_CENTRE, Outcome, World
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.checkpoint.sources.locate import DEMO, find_checkpoint
@@ -59,9 +61,30 @@ def test_it_succeeds_by_reading_the_prompt_and_the_cameras(shipped):
 
 def test_real_time_chunking_keeps_it_smooth_and_successful_at_200_ms(shipped):
     plain = Lockstep(rtc_mode="off").run(SEEDS, 200)
+    assert plain.boundary_step < 0.05
     for episodes in (shipped.run(SEEDS, 200), Lockstep(rtc_mode="trained").run(SEEDS, 200)):
         assert episodes.success.mean() >= 0.95
         assert episodes.boundary_jerk.mean() < plain.boundary_jerk.mean() / 2
+
+
+@pytest.mark.parametrize("latest", [0.4, 1.0])
+def test_late_chunks_cause_no_jump(shipped, latest):
+    episodes = shipped.run(SEEDS, faults=Faults(late_share=0.2, late_by=(0.3, latest)))
+    assert episodes.boundary_step < 0.05 and episodes.dropped_share > 0
+    assert episodes.success.mean() >= 0.95 and not episodes.refusals
+
+
+def test_a_camera_that_freezes_stops_the_robot(shipped):
+    seen = {}
+
+    def freezing(world):
+        frames = photograph(world)
+        seen.update(frames if world.ticks[0] < 30 else {"top": frames["top"]})
+        return seen
+
+    episodes = shipped.run(SEEDS[:1], cameras=freezing)
+    assert "['wrist'] have frozen" in episodes.refusals[0]
+    assert episodes.outcomes.tolist() == [Outcome.TOO_LATE]
 
 
 def test_the_shipped_checkpoint_is_small_and_is_what_the_trainer_describes():

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -11,8 +12,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pi0_client import Chunk, Controller, Credentials, PolicyClient, PolicyError
+from pi0_client.commands.relay import Faults, Relay
 from pi0_client.credentials import ANONYMOUS
 
 STARVATION_LIMIT = 0.001
@@ -32,6 +35,7 @@ class Report:
     starved_ticks: int
     starved_fraction: float
     moves: int
+    compressing: int = 0  # robots that were sending JPEG at the end
 
     @property
     def holds(self) -> bool:
@@ -43,7 +47,7 @@ class Report:
             f"{self.robots} robots at {self.achieved_hz:.1f} Hz: {self.admitted} admitted, "
             f"{self.refused} refused; {self.chunks_per_second:.1f} chunks/s; latency ms {latency}; "
             f"{self.starved_ticks} of {self.ticks} ticks starved ({self.starved_fraction:.3%}); "
-            f"{self.moves} moves"
+            f"{self.moves} moves; {self.compressing} sent JPEG"
         )
 
 
@@ -101,6 +105,7 @@ def run_load(
         starved_ticks=starved,
         starved_fraction=starved / max(ticks, 1),
         moves=sum(c.moves for c in counts),
+        compressing=sum(c.jpeg_quality is not None for c in counts),
     )
 
 
@@ -130,10 +135,26 @@ def _observation(
         except PolicyError:
             if address is addresses[-1]:
                 raise
-    shape = (*(frame or (description.image_size,) * 2), 3)
-    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    pixels = made_up_frame(*(frame or (description.image_size,) * 2))
     cameras = [c.key for c in description.cameras if c.use in ("required", "optional")]
-    return {"images": dict.fromkeys(cameras, pixels), "state": np.zeros(description.state_dim)}
+    ranges = description.state_ranges
+    state = np.zeros(description.state_dim) if ranges is None else np.mean(ranges, axis=0)
+    return {"images": dict.fromkeys(cameras, pixels), "state": state}
+
+
+def made_up_frame(height: int, width: int) -> NDArray[np.uint8]:
+    """Blocks of colour with grain, which compress about as well as a photograph."""
+    random = np.random.default_rng(0)
+    blocks = random.integers(0, 230, (12, 12, 3), np.uint8)
+    frame = blocks[np.arange(height) * 12 // height][:, np.arange(width) * 12 // width]
+    return np.asarray(frame + random.integers(0, 16, (height, width, 1), np.uint8))
+
+
+def _milliseconds(text: str) -> tuple[float, float]:
+    least, most = (float(part) / 1e3 for part in text.split("-"))
+    if not 0 <= least <= most < math.inf:
+        raise ValueError(text)
+    return least, most
 
 
 def _frame_size(text: str) -> tuple[int, int]:
@@ -154,6 +175,12 @@ def main() -> None:
     parser.add_argument("--prompt", default="pick up the cube")
     parser.add_argument("--search", action="store_true", help="for the most robots that it holds")
     parser.add_argument("--json", action="store_true", help="print one object, and nothing else")
+    link = parser.add_argument_group("a poor link that all robots share, as in docs/networks.md")
+    span: dict[str, Any] = {"type": _milliseconds, "metavar": "LEAST-MOST"}
+    link.add_argument("--jitter-ms", default="0-0", help="added each way", **span)
+    link.add_argument("--late-share", type=float, default=0, help="of requests, from 0 to 1")
+    link.add_argument("--late-ms", default="300-1000", help="how late those are", **span)
+    link.add_argument("--megabits", type=float, help="a second, each way")
     security = parser.add_argument_group("credentials, as in docs/security.md")
     names = "token_file", "ca", "certificate", "key", "server_name"
     for name in names:
@@ -164,13 +191,26 @@ def main() -> None:
         credentials = Credentials(**{name: getattr(arguments, name) for name in (*names, "tls")})
     except ValueError as error:
         parser.error(str(error))
-    if min(arguments.robots, arguments.hz, arguments.seconds, arguments.replan_after or 1) <= 0:
-        parser.error("--robots, --hz, --seconds and --replan-after must be positive")
+    for name in ("robots", "hz", "seconds", "replan_after", "megabits"):
+        if (value := getattr(arguments, name)) is not None and not 0 < value < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be positive")
+    if not 0 <= arguments.late_share <= 1:
+        parser.error("--late-share must be from 0 to 1")
+    addresses = ",".join(arguments.addresses).split(",")
+    faults = Faults(
+        arguments.jitter_ms, arguments.late_share, arguments.late_ms, arguments.megabits
+    )
+    if any(faults.jitter) or faults.late_share or faults.megabits:
+        if credentials.uses_tls and not credentials.server_name:
+            parser.error(
+                "a poor link is a relay on loopback, so TLS through it needs --server-name"
+            )
+        addresses = Relay(addresses, faults).addresses
     logging.getLogger("pi0_client").setLevel(logging.ERROR)  # refusals are counted instead
 
     def trial(robots: int) -> Report:
         report = run_load(
-            ",".join(arguments.addresses).split(","), robots, arguments.hz, arguments.seconds,
+            addresses, robots, arguments.hz, arguments.seconds,
             frame=arguments.frame, prompt=arguments.prompt, replan_after=arguments.replan_after,
             credentials=credentials, allow_other_hz=True,
         )  # fmt: skip

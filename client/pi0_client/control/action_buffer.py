@@ -1,18 +1,21 @@
-"""Which action comes next, and when to ask for more. Pure logic: the time is passed in."""
+"""Which action comes next, when to ask for more, and whether a new chunk may take over."""
 
 import math
 import statistics
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Actions = NDArray[np.float32]
+from pi0_client.control.continuity import Continuity, Floats
+from pi0_client.control.options import Options
+from pi0_client.wire.replies import Chunk, Description
 
 _DELAY_WINDOW = 10  # chunks
 _SPARE_STEPS = 2
-_PAUSE_SECONDS, _PAUSE_TICKS = 0.25, 5  # a longer gap between ticks than both is a pause
+_MOMENT_SECONDS = 0.15  # for this long, an observation still describes the world
+_SHORTEST_LIFE_SECONDS, _SHORTEST_LIFE_STEPS = 0.25, 5  # that an action may be overdue
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,29 +24,41 @@ class Ticket:
 
     executed: int  # actions handed out before that tick
     issued_at: float
-    leftover: Actions
+    state: Floats
+    leftover: Floats
     delay_steps: int
     deadline: float | None  # when its chunk is needed; None if the robot stops for each one
 
 
-class ActionBuffer:
-    """Each tick: `begin_tick`, then `issue` if a request `is_due`, then `pop`."""
+class Delay(NamedTuple):
+    """In seconds."""
 
-    def __init__(self, hz: float, horizon: int, replan_after: int, stop_and_wait: bool) -> None:
-        self._hz = hz
-        self._horizon = horizon
-        self.replan_after = replan_after
-        self._stop_and_wait = stop_and_wait
-        self._actions: Actions = np.empty((0, 0), np.float32)
-        self._executed = 0
-        self._ticked_at: float | None = None
+    total: float  # from the observation to the chunk
+    ping: float = 0.0  # the link's quickest round trip, which no chunk can beat
+
+
+class ActionBuffer:
+    """Each tick: `splice` any chunk that came, `issue` if a request `is_due`, then `advance`."""
+
+    def __init__(self, options: Options, description: Description) -> None:
+        self._options, self._hz, self._horizon = options, options.hz, description.horizon
+        self.adapt_to(description)
+        self._chunk: Floats = np.empty((0, 0), np.float32)
+        self._row = 0  # the next one to hand out
+        self._row_time = 0.0  # the moment that it is meant for
         self._delays: deque[float] = deque(maxlen=_DELAY_WINDOW)
-        self._latest: deque[float] = deque(maxlen=5)  # delays again, to tell what is stale
+        self._last_two_delays: deque[float] = deque(maxlen=2)  # a robot's first one included
+        self.executed = 0
         self.ticket: Ticket | None = None  # the only one whose chunk will be accepted
         self.in_motion = False  # a chunk has come since the last clear, so None would be starving
 
     def __len__(self) -> int:
-        return len(self._actions)
+        return len(self._chunk) - self._row
+
+    def adapt_to(self, description: Description) -> None:
+        """Another checkpoint has the same horizon, but its own ranges and `n_action_steps`."""
+        self._steps_between_requests = self._options.steps_between_requests(description)
+        self.continuity = Continuity(description, self._hz)
 
     @property
     def delay_steps(self) -> int | None:
@@ -56,66 +71,96 @@ class ActionBuffer:
         return math.ceil(longest * self._hz)
 
     def clear(self) -> None:
-        self._actions, self.ticket, self.in_motion = self._actions[:0], None, False
+        self._chunk, self._row, self.ticket, self.in_motion = self._chunk[:0], 0, None, False
 
-    def begin_tick(self, now: float) -> None:
-        gap = 0.0 if self._ticked_at is None else now - self._ticked_at
-        self._ticked_at = now
-        # A simulator's world stands still between ticks; a robot's does not.
-        if not self._stop_and_wait and gap > max(_PAUSE_SECONDS, _PAUSE_TICKS / self._hz):
-            self.clear()
+    def is_overdue(self, now: float) -> bool:
+        """The loop is so slow that the next action was meant for long ago."""
+        life = max(0.75 * self._horizon, _SHORTEST_LIFE_STEPS, _SHORTEST_LIFE_SECONDS * self._hz)
+        return bool(len(self)) and self._steps_behind(now) > life
 
-    def excuse(self, seconds: float) -> None:
-        """Time that the robot spent at rest, waiting for its chunk, is no pause."""
-        if self._ticked_at is not None:
-            self._ticked_at += seconds
+    def is_due(self, now: float) -> bool:
+        """A slow loop asks by the clock, so that its actions stay as fresh as any other's."""
+        return self.ticket is None and len(self) - self._steps_behind(now) <= self._reserve()
 
-    def is_due(self) -> bool:
-        return self.ticket is None and len(self) <= self._reserve()
-
-    def issue(self, now: float) -> Ticket:
-        left = len(self)
-        delay = self.delay_steps
-        if delay is None:  # too low a guess gives a jump; too high a one only commits for longer
-            delay = max(left // 2, math.ceil(sum(self._latest) * self._hz))
+    def issue(self, now: float, state: Floats) -> Ticket:
+        leftover = self._chunk[self._row :]
+        delay_steps = min(self._usual_delay_steps(), len(leftover))
         # A robot at rest is not harmed by waiting, so it does not push ahead of those that move.
-        can_wait = left if self.in_motion else self._horizon - self.replan_after
-        deadline = None if self._stop_and_wait else now + can_wait / self._hz
-        self.ticket = Ticket(self._executed, now, self._actions, min(delay, left), deadline)
+        can_wait = len(self) if self.in_motion else self._horizon - self._steps_between_requests
+        deadline = None if self._options.stop_and_wait else now + can_wait / self._hz
+        self.ticket = Ticket(self.executed, now, state, leftover, delay_steps, deadline)
         return self.ticket
 
-    def forget(self, ticket: Ticket) -> None:
-        """Its chunk will never come."""
-        if ticket is self.ticket:
-            self.ticket = None
+    def splice(
+        self, ticket: Ticket, chunk: Chunk, delay: Delay, now: float, state: Floats
+    ) -> str | None:
+        """Go on with `chunk` from the step that the robot has reached, or say why it may not."""
+        self.ticket, row = None, self.executed - ticket.executed
+        stops = self._options.stop_and_wait
+        misfit = None if stops else self._misfit(ticket, chunk, delay, now, state)
+        if self._last_two_delays:  # the first chunk may have waited for a warm-up
+            self._delays.append(delay.total)
+        self._last_two_delays.append(delay.total)
+        if misfit:
+            return misfit
+        self._row_time = ticket.issued_at + row / self._hz if len(self) else now
+        end = self._steps_between_requests if stops else None
+        self._chunk, self._row = chunk.actions[:end].copy(), row  # `on_chunk` may change its own
+        self.in_motion = not stops
+        return None
 
-    def splice(self, ticket: Ticket, chunk: Actions, arrived_at: float) -> bool:
-        """Go on with `chunk` from the step that the robot has really reached, if it is fresh."""
-        delay, is_current = arrived_at - ticket.issued_at, ticket is self.ticket
-        self.forget(ticket)
-        usual = math.inf
-        if self._latest:  # the first chunk may have waited for a warm-up, so it is no estimate
-            usual = statistics.median_low(self._latest)
-            self._delays.append(delay)
-        self._latest.append(delay)
-        stale = delay > max(self._horizon / self._hz, 3 * usual) and not self._stop_and_wait
-        if stale or not is_current:
-            return False
-        end = self.replan_after if self._stop_and_wait else None
-        self._actions = chunk[self._executed - ticket.executed : end]
-        self.in_motion = not self._stop_and_wait
-        return True
+    def peek(self) -> Floats | None:
+        return self._chunk[self._row].copy() if len(self) else None
 
-    def pop(self) -> Actions | None:
-        if not len(self):
-            return None
-        action, self._actions = self._actions[0], self._actions[1:]
-        self._executed += 1
-        return np.array(action)  # the caller may scale it in place while the rest is being sent
+    def advance(self) -> None:
+        self._row += 1
+        self._row_time += 1 / self._hz
+        self.executed += 1
+
+    def _misfit(
+        self, ticket: Ticket, chunk: Chunk, delay: Delay, now: float, state: Floats
+    ) -> str | None:
+        row, age = self.executed - ticket.executed, now - ticket.issued_at
+        if age - row / self._hz > self._longest_standstill(chunk, delay):
+            return f"it was {age:.2f} s old"
+        if not len(ticket.leftover):
+            has_moved = age > _MOMENT_SECONDS and self.continuity.has_moved(ticket.state, state)
+            return "the robot had moved while it waited" if has_moved else None
+        running, actions, steered_rows = self._chunk, chunk.actions, len(ticket.leftover)
+        was_steered = row <= chunk.continued_steps and row < steered_rows
+        if row >= len(actions) or self.continuity.is_jump(
+            actions[row], running, self._row, was_steered
+        ):
+            return "it would have made the robot jump"
+        # A policy that is steered against its will springs back where the steering ends.
+        lets_go = chunk.continued_steps and row < steered_rows < len(actions)
+        if lets_go and self.continuity.lurches_at(steered_rows, actions, running):
+            return "it would have made the robot lurch"
+        return None
+
+    def _longest_standstill(self, chunk: Chunk, delay: Delay) -> float:
+        """A chunk that the robot stood waiting for is about a past world. A new one is better,
+        unless that would take just as long."""
+        timings = chunk.timings
+        unavoidable = delay.ping + min(timings.total_ms, 3 * timings.model_ms) / 1e3
+        every_time = min(self._last_two_delays) if len(self._last_two_delays) == 2 else 0
+        return max(_MOMENT_SECONDS + 1 / self._hz + unavoidable, 2 * every_time)
+
+    def _usual_delay_steps(self) -> int:
+        """Stalls are left out: holding each chunk to an old plan makes the robot miss things."""
+        if self._delays:
+            stall = 2 * statistics.median_low(self._delays)
+            return math.ceil(max(delay for delay in self._delays if delay <= stall) * self._hz)
+        return max(len(self) // 2, math.ceil(sum(self._last_two_delays) * self._hz))
+
+    def _steps_behind(self, now: float) -> int:
+        if self._options.stop_and_wait:  # a simulator's world stands still between ticks
+            return 0
+        return max(int((now - self._row_time) * self._hz), 0)
 
     def _reserve(self) -> int:
         """How many actions are left when the next chunk is asked for."""
-        if self._stop_and_wait or min(self._delays, default=0) * self._hz >= self._horizon:
+        if self._options.stop_and_wait or min(self._delays, default=0) * self._hz >= self._horizon:
             return 0  # every chunk is late anyway, and an early one would be mostly in the past
-        needed = (self.delay_steps or 0) + _SPARE_STEPS
-        return max(self._horizon - self.replan_after, min(needed, self._horizon * 3 // 4))
+        needed = min((self.delay_steps or 0) + _SPARE_STEPS, self._horizon * 3 // 4)
+        return max(self._horizon - self._steps_between_requests, needed)

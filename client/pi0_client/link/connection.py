@@ -1,11 +1,13 @@
 """One Infer stream to one server."""
 
 import itertools
+import math
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple, TypeAlias
 
 import grpc
 
@@ -31,10 +33,24 @@ _CHANNEL_OPTIONS = (
 )
 
 
+class Heard(NamedTuple):
+    connection: "Connection"
+    response: pb.InferResponse
+    at: float
+
+
+class Broke(NamedTuple):
+    connection: "Connection"
+    reason: PolicyError
+
+
+Events: TypeAlias = "queue.SimpleQueue[object]"
+
+
 class Connection:
     """Open from construction until it is closed or breaks; it never reconnects. Thread-safe.
 
-    `on_change` is called, from any thread, when it breaks or its server starts to drain.
+    What the server says, and the end of the stream, go to `events` as `Heard` and `Broke`.
     """
 
     def __init__(
@@ -43,15 +59,18 @@ class Connection:
         credentials: Credentials,
         timeout: float,
         name: str | None = None,
-        on_change: Callable[[], None] = lambda: None,
+        events: "Events | None" = None,
     ) -> None:
         self.address = address
         self.broken: PolicyError | None = None
-        self.draining = False
-        self.heard_at = time.monotonic()
-        self._on_change = on_change
+        self.is_draining = False
+        self.quickest_round_trip = math.inf  # in seconds, less the server's own time
+        self._events = events
         self._round_trip_ms, metadata = 0.0, credentials.metadata()
-        self._channel = credentials.channel(address, name or address, [*_CHANNEL_OPTIONS])
+        options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
+        if name and _bypasses_proxy(name):
+            options.append(("grpc.enable_http_proxy", 0))
+        self._channel = credentials.channel(address, name or address, options)
         try:
             described = PolicyServiceStub(self._channel).Describe(
                 pb.DescribeRequest(), timeout, metadata
@@ -65,9 +84,9 @@ class Connection:
         self.description = read_description(described)
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._waiting: dict[int, tuple[Future[pb.InferResponse], float]] = {}
+        self._waiting: dict[int, tuple[Future[pb.InferResponse] | None, float]] = {}
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        # The stub would serialise each request again, after `send` has, to learn its size.
+        # The stub would serialise each request again, after `post` has, to learn its size.
         infer: grpc.StreamStreamMultiCallable[bytes, pb.InferResponse] = (
             self._channel.stream_stream(
                 "/pi0.v1.PolicyService/Infer", None, pb.InferResponse.FromString
@@ -77,18 +96,23 @@ class Connection:
         threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
 
     def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
+        reply: Future[pb.InferResponse] = Future()
+        self.post(request, reply)
+        return reply
+
+    def post(self, request: pb.InferRequest, reply: Future[pb.InferResponse] | None = None) -> int:
+        """Give the request its id, and queue it. Return its size in bytes."""
         request.request_id = next(self._ids)
         request.report.round_trip_ms, self._round_trip_ms = self._round_trip_ms, 0.0
         message = request.SerializeToString()
         if len(message) > (limit := self.description.max_message_bytes):
             raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
-        reply: Future[pb.InferResponse] = Future()
         with self._lock:
             if self.broken:
                 raise self.broken
             self._waiting[request.request_id] = reply, time.monotonic()
             self._outbox.put(message)
-        return reply
+        return len(message)
 
     def close(self, reason: PolicyError | None = None) -> None:
         with self._lock:
@@ -96,39 +120,42 @@ class Connection:
                 return
             self.broken = reason or PolicyError("the client is closed")
             waiting, self._waiting = self._waiting, {}
+        if self._events:
+            self._events.put(Broke(self, self.broken))
         self._outbox.put(None)
         self._responses.cancel()
         self._channel.close()
         for reply, _ in waiting.values():
-            reply.set_exception(self.broken)
-        self._on_change()
+            if reply:
+                reply.set_exception(self.broken)
 
     def _receive(self) -> None:
         reason: PolicyError = ServerUnavailable(f"{self.address} ended the stream")
         try:
             for response in self._responses:
-                self.heard_at = time.monotonic()
                 # Behind a proxy, Describe and Infer can reach different servers.
                 fingerprint = response.chunk.fingerprint or response.joined.fingerprint
                 if fingerprint and fingerprint != self.description.fingerprint:
                     reason = ServerUnavailable(f"{self.address} changed its checkpoint")
                     break
-                self._deliver(response)
+                self._deliver(response, time.monotonic())
         except grpc.RpcError as error:
             reason = self._failure(error)
         finally:
             self.close(reason)
 
-    def _deliver(self, response: pb.InferResponse) -> None:
-        if response.notice == pb.NOTICE_DRAINING:
-            self.draining = True
-            self._on_change()
+    def _deliver(self, response: pb.InferResponse, now: float) -> None:
+        self.is_draining |= response.notice == pb.NOTICE_DRAINING
         with self._lock:
-            reply, sent_at = self._waiting.pop(response.request_id, (None, 0.0))
-        if reply is not None:
-            if response.HasField("chunk"):
-                self._round_trip_ms = 1e3 * (self.heard_at - sent_at)
+            reply, sent_at = self._waiting.pop(response.request_id, (None, -math.inf))
+        on_the_link = now - sent_at - response.chunk.timings.total_ms / 1e3
+        self.quickest_round_trip = min(self.quickest_round_trip, on_the_link)
+        if response.HasField("chunk"):
+            self._round_trip_ms = 1e3 * (now - sent_at)
+        if reply:
             reply.set_result(response)
+        if self._events:
+            self._events.put(Heard(self, response, now))
 
     def _failure(self, error: grpc.RpcError) -> PolicyError:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
@@ -136,3 +163,13 @@ class Connection:
         full = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         kind = ServerFull if full else ServerUnavailable
         return kind(f"{self.address} is unavailable: {error.details()}")
+
+
+def _bypasses_proxy(name: str) -> bool:
+    """gRPC matches no_proxy against the address that it dials, not the name behind that."""
+    if not (exempt := next(filter(None, map(os.environ.get, ("no_grpc_proxy", "no_proxy"))), "")):
+        return False
+    import urllib.request  # slow to import, and seldom needed
+
+    bypasses = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+    return bool(bypasses(name.removeprefix("dns:///"), {"no": exempt}))

@@ -1,13 +1,14 @@
 """What the server says, as plain Python values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_client.errors import InferenceFailed, InvalidObservation, Superseded
+from pi0_client.errors import InferenceFailed, InvalidObservation, ServerBusy, Superseded
 from pi0_proto import policy_pb2 as pb
 
 
@@ -16,6 +17,13 @@ class Camera:
     key: str
     names: tuple[str, ...]  # every name that it may be sent by
     use: str  # "required", "optional", "empty" (trained without it) or "ignored"
+
+
+class Ranges(NamedTuple):
+    """Where the training data lay, for each joint, in robot units."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Description:
     engine: str
     rtc_mode: str
     robots: int
+    state_ranges: Ranges | None
+    action_ranges: Ranges | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,8 @@ class Chunk:
     fingerprint: str
     timings: Timings
     zero_filled: bool = False  # see the recipe's zero_fill_short_chunks
+    far_state: tuple[int, ...] = ()  # the joints that were far from the training data
+    continued_steps: int = 0  # the first rows, which were made to follow the leftover
 
 
 _TIMINGS = attrgetter(*(field.name for field in fields(Timings)))
@@ -89,6 +101,8 @@ def read_description(message: pb.DescribeResponse) -> Description:
         state_names=tuple(message.state_names),
         action_names=tuple(message.action_names),
         control_hz=message.control_hz or None,
+        state_ranges=_ranges(message.state_ranges),
+        action_ranges=_ranges(message.action_ranges),
     )
     return Description(**{field.name: values[field.name] for field in fields(Description)})
 
@@ -99,6 +113,8 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
         raise Superseded("a newer request took this one's place")
     if response.error.code == pb.ERROR_CODE_INVALID_OBSERVATION:
         raise InvalidObservation(response.error.message)
+    if response.error.code == pb.ERROR_CODE_BUSY:
+        raise ServerBusy(response.error.message)
     if not response.HasField("chunk"):
         raise InferenceFailed(response.error.message or "the server sent no chunk")
     chunk, shape = response.chunk, (description.horizon, description.action_dim)
@@ -111,7 +127,13 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
         chunk.fingerprint,
         Timings(*_TIMINGS(chunk.timings)),
         chunk.zero_filled,
+        tuple(chunk.far_state),
+        chunk.continued_steps,
     )
+
+
+def _ranges(ranges: Sequence[pb.Range]) -> Ranges | None:
+    return Ranges(tuple(r.low for r in ranges), tuple(r.high for r in ranges)) if ranges else None
 
 
 def _enum_name(enum: Any, value: int) -> str:

@@ -1,0 +1,225 @@
+"""One robot's ticks: all that `Controller` decides, with no thread, socket or clock."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from pi0_client.control.action_buffer import ActionBuffer, Delay, Ticket
+from pi0_client.control.continuity import Floats
+from pi0_client.control.guards import Guards
+from pi0_client.control.options import Options
+from pi0_client.control.pace import Pace
+from pi0_client.control.sensors import CameraSet, FrozenCameras, check_stamps
+from pi0_client.control.snapshot import FrameCopier, Frames
+from pi0_client.errors import (
+    InferenceFailed,
+    InvalidObservation,
+    PolicyError,
+    ServerUnavailable,
+    Superseded,
+)
+from pi0_client.wire.replies import Chunk, Description
+from pi0_client.wire.requests import read_state
+
+log = logging.getLogger(__name__)
+
+_FAILURES_BEFORE_RAISING = 3
+
+
+@dataclass
+class Statistics:
+    ticks: int = 0
+    idle_ticks: int = 0  # `step` returned None
+    starved_ticks: int = 0  # of those, the ones on which a moving robot had run out of actions
+    requests: int = 0
+    chunks: int = 0
+    dropped_chunks: int = 0  # too old, not continuing the motion, or for an older prompt or episode
+    refused_observations: int = 0
+    refused_joins: int = 0  # searches that found only full replicas
+    moves: int = 0  # between replicas, reconnections included
+    buffered: int = 0
+    tick_hz: float | None = None  # as measured
+    delay_steps: int | None = None  # the longest recent wait for a chunk
+    address: str | None = None
+    fingerprint: str | None = None  # of the latest chunk
+    far_state: tuple[int, ...] = ()  # likewise
+    jpeg_quality: int | None = None  # None while frames are sent uncompressed
+    problem: str | None = None  # why no replica takes this robot, or else why `step` gave None
+
+
+class Observation(NamedTuple):
+    """As the robot's program passed it, so nothing is checked or copied yet."""
+
+    images: Mapping[str, Any]
+    state: ArrayLike
+    prompt: str
+    stamps: Mapping[str, float] = {}
+
+
+class Request(NamedTuple):
+    ticket: Ticket
+    episode: int
+    frames: Frames
+    prompt: str
+    starved_ticks: int  # since the robot started
+
+
+class Reply(NamedTuple):
+    request: Request
+    outcome: Chunk | Exception
+    delay: Delay = Delay(0.0)
+
+
+class ControlLoop:
+    """Each tick: `begin_tick`, `take` each reply, send any `next_request`, then `next_action`."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._pace, self._guards = Pace(options.hz), Guards(options.limits, options.max_step)
+        self._cameras, self._frozen = CameraSet(options.absent_cameras), FrozenCameras(options.hz)
+        self._copier = FrameCopier()
+        self._description: Description | None = None  # these two come with the first replica
+        self._buffer: ActionBuffer | None = None
+        self._prompt: str | None = None
+        self._reset_at = -math.inf
+        self._failures = 0
+        self._is_at_rest = True
+        self._setback: str | None = None  # the latest reason for having no actions
+        self._counts = Statistics()
+        self.episode = 0
+
+    @property
+    def statistics(self) -> Statistics:
+        buffer = self._buffer
+        return replace(
+            self._counts,
+            buffered=len(buffer or ()),
+            tick_hz=self._pace.hz,
+            delay_steps=None if buffer is None else buffer.delay_steps,
+        )
+
+    @property
+    def next_action_at(self) -> float | None:
+        """None if there is no action to come."""
+        return self._pace.next_action_at if self._buffer else None
+
+    @property
+    def awaits_chunk(self) -> bool:
+        return self._buffer is not None and self._buffer.ticket is not None
+
+    def reset(self, now: float) -> None:
+        self.episode, self._reset_at = self.episode + 1, now
+        self._guards.forget()
+        self._frozen.new_episode()
+        self._drop_actions("reset() was called")
+
+    def abort_tick(self, error: BaseException) -> None:
+        """The tick may have ended anywhere, so the robot starts again from rest."""
+        self._counts.refused_observations += isinstance(error, InvalidObservation)
+        self._drop_actions(f"step() raised {error!r}")
+        self._counts.problem = self._setback
+
+    def discount_wait(self, seconds: float) -> None:
+        self._pace.discount_wait(seconds)
+
+    def begin_tick(self, now: float, prompt: str, description: Description | None) -> None:
+        self._counts.ticks += 1
+        if description is not None and description is not self._description:
+            if self._buffer is None:
+                self._buffer = ActionBuffer(self._options, description)
+            self._buffer.adapt_to(description)
+            self._description = description
+        if prompt != self._prompt and self._prompt is not None:
+            self._drop_actions("the prompt changed")
+        self._prompt = prompt
+        if self._buffer is not None and not self._options.stop_and_wait:
+            if self._pace.is_pause(now):
+                self._drop_actions("the calls to step() paused")
+            elif self._buffer.is_overdue(now):
+                self._drop_actions("step() is called too slowly, and the actions grew old")
+            self._pace.record_tick(now, bool(self._buffer))
+
+    def take(self, reply: Reply, now: float, state: ArrayLike) -> Chunk | None:
+        """Return the reply's chunk, if the robot will now follow it."""
+        buffer, ticket, outcome = self._buffer, reply.request.ticket, reply.outcome
+        self._copier.give_back(reply.request.frames)
+        if buffer is None or ticket is not buffer.ticket:
+            self._counts.dropped_chunks += isinstance(outcome, Chunk)
+            return None
+        if not isinstance(outcome, Chunk):
+            buffer.ticket = None  # so the next request goes out on this tick
+            self._retry_or_raise(outcome)
+            return None
+        self._failures = 0
+        if misfit := buffer.splice(ticket, outcome, reply.delay, now, read_state(state)):
+            self._counts.dropped_chunks += 1
+            self._setback = f"the last chunk was dropped, since {misfit}"
+            return None
+        if outcome.far_state and not self._counts.far_state:
+            log.warning("the state is far from the training data at %s", list(outcome.far_state))
+        self._counts.chunks += 1
+        self._counts.fingerprint, self._counts.far_state = outcome.fingerprint, outcome.far_state
+        self._setback = None
+        return outcome
+
+    def next_request(self, now: float, observation: Observation) -> Request | None:
+        buffer, description, options = self._buffer, self._description, self._options
+        if buffer is None or description is None or not buffer.is_due(now):
+            return None
+        if problem := options.rate_problem(description):
+            raise PolicyError(problem)
+        images, stamps = observation.images, observation.stamps
+        self._cameras.check(description, images)
+        if old := check_stamps(stamps, images, now, self._reset_at, options.max_sensor_age):
+            self._setback = f"the readings of {old} are from before reset()"
+            return None
+        state = read_state(observation.state)
+        frames, has_changed = self._copier.copy(images)
+        if not options.allow_frozen_cameras:
+            ignored = {n for c in description.cameras if c.use == "ignored" for n in c.names}
+            shown = [name for name in frames if name not in ignored]
+            self._frozen.check(shown, has_changed, buffer.executed, state, buffer.continuity)
+        self._counts.requests += 1
+        ticket = buffer.issue(now, state)
+        return Request(ticket, self.episode, frames, observation.prompt, self._counts.starved_ticks)
+
+    def next_action(self, now: float, state: ArrayLike) -> Floats | None:
+        buffer, description, counts = self._buffer, self._description, self._counts
+        if buffer is None or description is None:
+            return self._no_action("no replica has taken this robot yet")
+        if (action := buffer.peek()) is None:
+            counts.starved_ticks += buffer.in_motion
+            self._is_at_rest = True
+            late = "the next chunk is late" if buffer.in_motion else "it is waiting for a chunk"
+            return self._no_action(f"{late}: {self._setback}" if self._setback else late)
+        if not self._options.stop_and_wait and now < self._pace.next_action_at:
+            return self._no_action(f"step() is called faster than hz={self._options.hz:g}")
+        self._guards.check(action, state, description, self._is_at_rest)
+        buffer.advance()
+        if not self._options.stop_and_wait:
+            self._pace.record_action(now)
+        self._is_at_rest, counts.problem = False, None
+        return action
+
+    def _no_action(self, why: str) -> Floats | None:
+        self._counts.idle_ticks += 1
+        self._counts.problem = why
+        return None
+
+    def _drop_actions(self, why: str) -> None:
+        self._setback, self._is_at_rest = why, True
+        if self._buffer is not None:
+            self._buffer.clear()
+
+    def _retry_or_raise(self, error: Exception) -> None:
+        self._setback = str(error)
+        if isinstance(error, InferenceFailed):
+            self._failures = (self._failures + 1) % _FAILURES_BEFORE_RAISING
+            if self._failures:
+                return
+        if not isinstance(error, ServerUnavailable | Superseded):
+            raise error

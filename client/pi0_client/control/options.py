@@ -1,0 +1,50 @@
+"""What a robot's program chose when it made its Controller. docs/client.md explains each."""
+
+import math
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from pi0_client.wire.replies import Description
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    hz: float
+    replan_after: int | None = None
+    stop_and_wait: bool = False
+    rtc: bool = True
+    absent_cameras: frozenset[str] = frozenset()
+    allow_other_hz: bool = False
+    allow_checkpoint_change: bool = False
+    allow_frozen_cameras: bool = False
+    max_sensor_age: float = 0.5
+    limits: tuple[ArrayLike, ArrayLike] | None = None
+    max_step: ArrayLike | None = None
+    bgr: bool = False
+    jpeg_quality: int | None = None
+    compress: bool = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.hz < math.inf:
+            raise ValueError(f"hz must be positive, not {self.hz}")
+        if self.replan_after is not None and self.replan_after < 1:
+            raise ValueError(f"replan_after must be at least 1, not {self.replan_after}")
+        if not self.max_sensor_age > 0:
+            raise ValueError(f"max_sensor_age must be positive, not {self.max_sensor_age}")
+
+    def steps_between_requests(self, description: Description) -> int:
+        horizon, steps = description.horizon, description.n_action_steps
+        if self.stop_and_wait:
+            return min(self.replan_after or steps, horizon)
+        # The last quarter is kept for the time that the next chunk takes.
+        return max(min(self.replan_after or min(steps, horizon // 2), horizon * 3 // 4), 1)
+
+    def rate_problem(self, description: Description) -> str | None:
+        trained_hz = description.control_hz
+        if not trained_hz or abs(self.hz / trained_hz - 1) <= 0.01 or self.allow_other_hz:
+            return None
+        return (
+            f"the checkpoint was trained at {trained_hz:g} Hz, so at hz={self.hz:g} the robot "
+            "would move at the wrong speed; pass allow_other_hz=True if you mean that"
+        )
