@@ -11,6 +11,7 @@ _STILL = 0.02  # of a joint's range
 _RANGES_PER_SECOND = 0.75  # a speed that is never a jump, even for a joint that was at rest
 _JUMP, _LURCH = 1.5, 2.0  # times a usual step
 _RAW_RANGE = 2.0  # with no statistics, values are in the model's own -1..1
+_UNBOUNDED = 1e12  # the range of a state entry that the policy does not read
 
 
 class Continuity:
@@ -49,5 +50,6 @@ def _widths(ranges: Ranges | None) -> NDArray[np.float64]:
         return np.array(_RAW_RANGE)
     widths = np.subtract(ranges.high, ranges.low)
     # The range of a joint that barely moved in training is smaller than its sensor's noise.
-    usual = np.median(widths[widths > 0]) if widths.any() else _RAW_RANGE
+    known = widths[(widths > 0) & (widths < _UNBOUNDED)]
+    usual = np.median(known) if known.size else _RAW_RANGE
     return np.where(widths < usual / 10, usual, widths)
