@@ -49,6 +49,8 @@ class Tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(self._paths[0], self._paths[1], password="")
         context.set_alpn_protocols([protocol])
+        # openpi's client reads and writes on two threads, and can hang if a ticket comes then.
+        context.num_tickets = 0
         if self._mutual:
             context.verify_mode = ssl.CERT_REQUIRED
             context.load_verify_locations(self._paths[2])

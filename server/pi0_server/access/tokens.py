@@ -99,10 +99,11 @@ class Tokens:
         if _NO_TEXT.search(text) and not re.search(_TOKEN, text.replace("\0", ""), re.ASCII):
             return self._entries, [f"{self._file} is not a text file"]
         entries, problems, damaged = {}, [], []
+        lengths = {len(old.token) for old in self._entries.values()}
         for number, line in enumerate(text.splitlines(), 1):
             written = " ".join(re.sub(r"(^|\s)#.*", "", line).split())
             match = _LINE.fullmatch(written)
-            if match and not self._is_two_lines_in_one(match):
+            if match and not self._is_two_lines_in_one(match, lengths):
                 name = match["name"] or f"line {number}"
                 entries[_digest(match["token"])] = _Entry(match["token"], name)
             elif written:
@@ -114,17 +115,17 @@ class Tokens:
                 )
         remains = "\n".join(damaged)
         kept = {digest: old for digest, old in self._entries.items() if old.token in remains}
+        if names := [old.name for digest, old in kept.items() if digest not in entries]:
+            log.warning("%s stay valid; to revoke one, delete its line or put # first", names[:20])
         return kept | entries, problems
 
-    def _is_two_lines_in_one(self, line: re.Match[str]) -> bool:
+    def _is_two_lines_in_one(self, line: re.Match[str], lengths: set[int]) -> bool:
         """As after an append to a file with no final newline: it only looks valid."""
         name, token = line["name"] or "", line["token"]
-        if _digest(token) in self._entries and len(name) <= _SHORTEST:
-            return False
-        return any(
-            name.startswith(old) or (token.startswith(old) and len(token) >= len(old) + _SHORTEST)
-            for old, _ in self._entries.values()
-        )
+        starts = [name[:length] for length in lengths]
+        if _digest(token) not in self._entries:
+            starts += [token[:length] for length in lengths if len(token) >= length + _SHORTEST]
+        return any(_digest(start) in self._entries for start in starts)
 
 
 def _digest(token: str) -> bytes:

@@ -12,7 +12,7 @@ import struct
 import time
 import zlib
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import h2.events
@@ -57,6 +57,10 @@ Route = Callable[[str, str, str | None], Handler]
 
 class _Http2(H2Connection):
     MAX_CLOSED_STREAMS = 2 * MAX_STREAMS  # that it remembers
+
+    def _receive_goaway_frame(self, frame: object) -> tuple[list[Any], list[Any]]:
+        """h2 would send no more. But a client may say this while it waits for its last calls."""
+        return [], []
 
 
 class GrpcConnection(Connection):
@@ -134,8 +138,6 @@ class GrpcConnection(Connection):
             case h2.events.WindowUpdated() | h2.events.RemoteSettingsChanged():
                 for each in [call] if call else self._calls.values():
                     each.may_send_more.set()
-            case h2.events.ConnectionTerminated():
-                self.close()
 
     def _start(self, stream_id: int, headers: dict[bytes, bytes]) -> None:
         path, authorization = headers.get(b":path", b""), headers.get(b"authorization")

@@ -2,7 +2,6 @@
 
 import asyncio
 from http import HTTPStatus
-from urllib.parse import urlsplit
 
 from grpc import StatusCode
 from websockets import CloseCode, Request
@@ -47,7 +46,7 @@ class OpenpiEndpoint:
                 socket.reply_over_http(HTTPStatus.OK, "OK")
             # Any web page may open a websocket to loopback.
             elif any(
-                urlsplit(origin).netloc not in headers.get_all("Host")
+                origin.partition("://")[2] not in headers.get_all("Host")
                 for origin in headers.get_all("Origin")
             ):
                 socket.reply_over_http(HTTPStatus.FORBIDDEN, "other sites' pages are not served")

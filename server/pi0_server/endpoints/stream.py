@@ -81,6 +81,8 @@ class RobotStream:
                     self._unwritten.release()
             await reading
         finally:
+            if reading.done() and not reading.cancelled():
+                reading.exception()  # or asyncio would log how a stream that is over anyway broke
             for task in (reading, *self._answering):
                 task.cancel()
             self._stop_heartbeat()

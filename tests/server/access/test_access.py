@@ -303,6 +303,17 @@ def test_renewals_in_the_middle_of_handshakes_disturb_none(serve, policy, case, 
         assert case.error(client.infer(**case.observation, noise=case.noise).actions) < 1e-4
 
 
+def test_the_openpi_port_sends_no_session_ticket(serve, policy, pki):
+    """One can hang the handshake of the websockets library's blocking client."""
+    access = access_for(tls_cert=pki.server.certificate, tls_key=pki.server.key)
+    context = ssl.create_default_context(cafile=pki.server.ca)
+    with (
+        serve(policy, access=access) as server,
+        websocket(server, ssl=context, server_hostname="localhost") as robot,
+    ):
+        assert Robot(robot).metadata == {} and not robot.socket.session.has_ticket
+
+
 def test_a_controller_checks_the_name_that_it_looked_up(serve, policy, case, pki, token_file):
     access = access_for(
         tls_cert=pki.server.certificate, tls_key=pki.server.key, token_file=token_file

@@ -1,11 +1,14 @@
 """The parts of gRPC, and the limits on connections, that our own client does not exercise."""
 
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import h2.events
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from hyperframe.frame import GoAwayFrame
 
 from pi0_server.endpoints import budget, grpc_calls, listener
 from testkit import reference, wire
@@ -76,3 +79,15 @@ def test_a_robot_that_vanishes_without_a_word_loses_its_stream(held, monkeypatch
         wait_until(lambda: wire.metric(held, "pi0_streams") == 2)
         wait_until(lambda: wire.metric(held, "pi0_streams") == 1)
         assert alive.ask(wire.request_for(LARGE)).HasField("chunk")
+
+
+def test_a_client_that_says_it_will_go_away_still_gets_its_answer(server):
+    http2, link = open_streams(server.address, 1)
+    http2.send_data(1, struct.pack(">?I", False, 0))  # an empty request
+    with link:
+        link.sendall(GoAwayFrame().serialize() + http2.data_to_send())
+        events = []
+        while not any(isinstance(event, h2.events.DataReceived) for event in events):
+            received = link.recv(2**16)
+            assert received
+            events = http2.receive_data(received)
