@@ -5,13 +5,18 @@ BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
 
-.PHONY: demo test test-lerobot lint benchmark stubs check-stubs check-floor check-image pins
+.PHONY: demo test test-kernels test-lerobot lint benchmark stubs check-stubs check-floor check-image pins
 
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
 
 test: .venv/dev-installed .venv-openpi/installed
 	$(BIN)/pytest
+
+# Compiles every candidate kernel for each kind of GPU, and for Hopper also with torch 2.11's Triton.
+test-kernels: .venv/dev-installed build/oldest-triton/installed
+	PYTHONPATH=build/oldest-triton $(BIN)/pytest -m oldest_triton tests/model/backends/triton & \
+		$(BIN)/pytest -m kernels tests/model/backends/triton; newest=$$?; wait $$! && exit $$newest
 
 # Trains with LeRobot's own code, and serves the result. `make test` skips these.
 test-lerobot: .venv/dev-installed .venv-lerobot/installed
@@ -76,6 +81,10 @@ $(BIN)/python:
 .venv-floor/installed: requirements/floor.txt
 	$(FLOOR_PYTHON) -m venv .venv-floor
 	$(FLOOR)/pip install --quiet --requirement requirements/floor.txt
+	touch $@
+
+build/oldest-triton/installed: | $(BIN)/python
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0
 	touch $@
 
 # openpi's own client pins numpy 1.x.

@@ -9,6 +9,7 @@ import argparse
 import numpy as np
 import torch
 
+from pi0_model.backends.fp8 import Fp8
 from pi0_model.backends.registry import BACKENDS
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine.buckets import Buckets
@@ -35,13 +36,16 @@ def main() -> None:
     weights = Weights(lambda: checkpoint.load_model(torch.device("cpu"), torch.bfloat16)[0])
     recipe, buckets = checkpoint.recipe, Buckets.covering(checkpoint.recipe, 1)
     checks = [Check(weights.plain(), recipe, buckets, False, n) for n in range(arguments.seeds)]
-    for fp8 in (False, True):
-        plan = like_the_kernels(checkpoint.sizes, fp8)
+    forms = {"bfloat16": None, "FP8 in blocks": Fp8(), "FP8 by rows": Fp8(emulates_kernels=False)}
+    for name, fp8 in forms.items():
+        if fp8:
+            BACKENDS["fp8"] = fp8
+        plan = like_the_kernels(checkpoint.sizes, bool(fp8))
         workspace = workspace_for(weights.for_plan(plan), recipe, buckets.largest_first()[0])
         found = [check.warm_and_verify(Engine(workspace, buckets, plan)) for check in checks]
         (activations, velocity), allowed = np.max(found, 0), plan.tolerance(torch.bfloat16)
         print(
-            f"{'FP8' if fp8 else 'bfloat16'}: activations {activations:.1e} of "
+            f"{name}: activations {activations:.2e} of "
             f"{allowed.activations:.0e}; velocity {velocity:.1e} of {allowed.velocity:.0e}"
         )
 

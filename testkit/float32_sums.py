@@ -18,6 +18,7 @@ class Float32Sums(Backend):
             attend=_attend,
             gated_mlp=_gated_mlp,
             close_branch=partial(ops.close_branch, linear=_linear),
+            vision_mlp=_vision_mlp,
             vision_close_branch=partial(ops.vision_close_branch, linear=_linear),
         )
 
@@ -27,7 +28,7 @@ def like_the_kernels(sizes, fp8, **more):
     backends = dict.fromkeys(STAGES, ("sums",))
     if fp8:
         stages = ["prefix"] if sizes.expert else ["prefix", "denoise"]
-        backends |= dict.fromkeys(stages, ("sums", "fp8"))
+        backends |= dict.fromkeys(stages, ("sums", "fp8")) | {"vision": ("padded", "sums", "fp8")}
     return Plan("emulated", backends | {stage: (*backends[stage], more[stage]) for stage in more})
 
 
@@ -37,6 +38,10 @@ def _linear(*tensors):
 
 def _attend(queries, cache, first, end):
     return ops.attend(queries.float(), cache.float(), first, end).to(queries.dtype)
+
+
+def _vision_mlp(normed, weight, bias):
+    return ops.vision_mlp(normed, weight, bias, _linear).to(normed.dtype)
 
 
 def _gated_mlp(normed, weight):

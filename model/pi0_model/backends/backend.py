@@ -45,7 +45,7 @@ class Backend:
     A backend keeps no state and changes none of its arguments. These defaults change nothing.
     """
 
-    converts_weights = False  # whether it has its own `weight`
+    converts_weights = False  # whether it has its own `weight` or `bias`
     compiles = False  # if so, it runs only the shapes that were warmed up
 
     def suits(self, target: Target) -> bool:
@@ -64,6 +64,9 @@ class Backend:
 
     def weight(self, layer: str, plain: Tensor) -> object:
         """What `ops` takes for the matrix of a layer such as "language.blocks.0.down"."""
+        return plain
+
+    def bias(self, layer: str, plain: Tensor) -> Tensor:
         return plain
 
     def ops(self, below: Ops, target: Target, choice: Choice) -> Ops:

@@ -24,7 +24,7 @@ from pi0_model.network.ops import Ops
 # Gemma's attention is left out: each device has a better stand-in for it.
 _COMPILED = (
     *("project_qkv", "gated_mlp", "close_branch", "close_mlp"),
-    *("vision_qkv", "vision_attend", "vision_mlp", "vision_close_branch"),
+    *("vision_qkv", "vision_attend", "vision_mlp", "vision_close_branch", "vision_close_mlp"),
 )
 
 

@@ -5,7 +5,8 @@ from pi0_model.backends.compiled import Compiled
 from pi0_model.backends.fp8 import Fp8
 from pi0_model.backends.int8.backend import Int8
 from pi0_model.backends.onednn import OneDnn
-from pi0_model.backends.triton.backend import Triton
+from pi0_model.backends.padded import Padded
+from pi0_model.backends.triton.backend import FP8_MLP_KERNELS, KERNELS, MLP_KERNELS
 
 BACKENDS: dict[str, Backend] = {
     "compiled": Compiled(),
@@ -13,5 +14,8 @@ BACKENDS: dict[str, Backend] = {
     "int8": Int8(fused=False),
     "int8-fused": Int8(fused=True),
     "onednn": OneDnn(),
-    "triton": Triton(),
+    "padded": Padded(),
+    "triton": KERNELS,
+    "triton-fp8-mlp": FP8_MLP_KERNELS,
+    "triton-mlp": MLP_KERNELS,
 }

@@ -28,6 +28,7 @@ class Buckets:
     batches: tuple[int, ...]
     cameras: tuple[int, ...]
     texts: tuple[int, ...]
+    slow: tuple[Bucket, ...] = ()  # passed over for a longer text, which is faster on this device
 
     @classmethod
     def covering(cls, recipe: Recipe, max_batch: int) -> "Buckets":
@@ -53,8 +54,6 @@ class Buckets:
         return [Bucket(batch, cameras, self.texts[len(self.texts) // 2]) for batch in self.batches]
 
     def nearest(self, batch: int, cameras: int, tokens: int) -> Bucket:
-        return Bucket(
-            self.batches[bisect_left(self.batches, batch)],
-            cameras,
-            self.texts[bisect_left(self.texts, tokens)],
-        )
+        batch = self.batches[bisect_left(self.batches, batch)]
+        fitting = (Bucket(batch, cameras, text) for text in self.texts if text >= tokens)
+        return next(bucket for bucket in fitting if bucket not in self.slow)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from pi0_model.engine.cuda_graphs import CaptureError
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import ModelSizes
 
@@ -48,6 +49,15 @@ def check_device(device: torch.device) -> None:
     """Raise if a kernel has faulted. After that, every CUDA call of the process fails."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def broke_device(error: Exception, device: torch.device) -> bool:
+    """Whether, after `error`, only a new process can use the device."""
+    try:
+        check_device(device)
+    except RuntimeError:
+        return True
+    return isinstance(error, CaptureError)
 
 
 def _has_nvidia_gpu() -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,8 +23,10 @@ from pi0_model.transforms import ModelInput
 class Engine:
     """One thread must own it, from warm-up on. `startup.start_engine` builds one."""
 
+    @torch.no_grad()
     def __init__(self, workspace: Workspace, buckets: Buckets, plan: Plan) -> None:
-        self.workspace, self.buckets, self.plan = workspace, buckets, plan
+        self.workspace, self.plan = workspace, plan
+        self.buckets = replace(buckets, slow=plan.slow_buckets)
         self.max_batch = buckets.batches[-1]
         self.fallback: str | None = None  # why a faster path is not in use
         sampler = workspace.sampler
@@ -36,6 +39,7 @@ class Engine:
         self._ops = {(s, n): plan.ops(target, s, n) for s in STAGES for n in buckets.batches}
         self._graphs: dict[Hashable, Work] = {}
         self._compiler_stance: Callable[[], AbstractContextManager[object]] = nullcontext
+        workspace.encode_black_slots(self._ops["vision", 1])
 
     def finish_warm_up(self) -> None:
         """From here on, a shape that needs compiling is an error rather than a stall.
@@ -102,9 +106,10 @@ class Engine:
         work = partial(getattr(self.workspace, stage), *shape, self._ops[stage, tuned_batch])
         if not self.plan.graphs:
             return work
-        if (stage, shape) not in self._graphs:
-            self._graphs[stage, shape] = capture(work, self._pool)
-        return self._graphs[stage, shape]
+        key = stage, shape, tuned_batch  # two batch sizes can have the same number of images
+        if key not in self._graphs:
+            self._graphs[key] = capture(work, self._pool)
+        return self._graphs[key]
 
     def _new_costs(self) -> CostTable:
         sizes = self.target.sizes

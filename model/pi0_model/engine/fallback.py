@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 
 from pi0_model.backends.backend import Target
-from pi0_model.engine.cuda_graphs import CaptureError
-from pi0_model.engine.device import check_device
+from pi0_model.engine.device import broke_device
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.plan import Plan
 from pi0_model.errors import SetupError
@@ -41,7 +40,7 @@ def first_that_works(
             engine = build(plan)
         except Exception as error:  # no compiler, too little memory, a wrong kernel, ...
             log.debug("the path '%s' failed", plan.name, exc_info=True)
-            cause, broke_device = _cause(error, plan, target), _broke_device(error, target)
+            cause, must_restart = _cause(error, plan, target), broke_device(error, target.device)
         else:
             engine.fallback = failures.first_error
             return engine
@@ -51,7 +50,7 @@ def first_that_works(
             hint = "; --no-compile serves without compiling" if plan.compiled else ""
             raise SetupError(f"the engine cannot start: {cause}{first}{hint}")
         log.error("falling back from the path '%s' to a slower one: %s", plan.name, cause)
-        if broke_device:
+        if must_restart:
             raise DeviceFaultError(failures)
         gc.collect()  # the failed path's buffers and graphs
         torch.cuda.empty_cache()
@@ -64,11 +63,3 @@ def _cause(error: Exception, plan: Plan, target: Target) -> str:
         return text
     lacking = filter(None, (backend.diagnose(target) for backend in plan.all_backends()))
     return "; ".join([*lacking, f"{type(error).__name__}: {text}"])
-
-
-def _broke_device(error: Exception, target: Target) -> bool:
-    try:
-        check_device(target.device)
-    except RuntimeError:
-        return True
-    return isinstance(error, CaptureError)

@@ -21,6 +21,7 @@ def made_up_input(
     frames = blocks[:, grid][:, :, grid] + random.integers(
         0, 32, (cameras, side, side, 3), np.uint8
     )
+    frames[list(recipe.black_slots)] = 0
     return ModelInput(
         images=tuple(Image(np.ascontiguousarray(f), side, recipe.image_border) for f in frames),
         tokens=random.integers(1, sizes.vocabulary, tokens),  # 0 is its stop token

@@ -19,7 +19,7 @@ def paths(
         language = ("fp8", *names) if fp8 else names
         expert = tuple(n for n in names if not (needs_gradients and n in _NO_BACKWARD_PASS))
         backends: dict[Stage, tuple[str, ...]] = {
-            "vision": names,
+            "vision": ("padded", *language) if target.on_gpu or fp8 else names,
             "prefix": language,
             "denoise": language if decodes else expert,
         }
@@ -35,8 +35,9 @@ def paths(
             return [fused if compile else eager]
         return [fused, eager] if all(b.suits(target) for b in fused.all_backends()) else [eager]
     if target.on_gpu:
+        kernels = "triton-fp8-mlp" if fp8 else "triton-mlp", "triton"
         compiled = [
-            path("compiled, CUDA graphs, tuned kernels", "compiled", "triton", graphs=True),
+            path("compiled, CUDA graphs, tuned kernels", "compiled", *kernels, graphs=True),
             path("compiled, CUDA graphs", "compiled", graphs=True),
         ]
         plans = [*compiled, path("CUDA graphs", graphs=True), path("eager")]

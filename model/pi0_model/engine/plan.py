@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
 from pi0_model.backends.backend import STAGES, Backend, Choice, Stage, Target, Tolerance
 from pi0_model.backends.registry import BACKENDS
+from pi0_model.engine.buckets import Bucket
 from pi0_model.errors import SetupError
 from pi0_model.network.ops import PLAIN, Ops
 
@@ -21,6 +22,8 @@ class Tuned:
     batch: int
     backend: str
     choice: Choice
+    # All that it tried, with the stage's milliseconds: infinity for one that was dropped.
+    trials: tuple[tuple[Choice, float], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Plan:
     backends: Mapping[Stage, tuple[str, ...]]  # by name, lowest first; with none, it is plain
     graphs: bool = False  # each stage is captured as a CUDA graph
     tuned: tuple[Tuned, ...] = ()
+    slow_buckets: tuple[Bucket, ...] = ()  # see `Buckets.slow`
 
     @property
     def compiled(self) -> bool:

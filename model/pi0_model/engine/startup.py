@@ -8,13 +8,15 @@ import torch
 
 from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.check import Check
+from pi0_model.engine.device import broke_device
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.fallback import Failures, first_that_works
 from pi0_model.engine.paths import paths
 from pi0_model.engine.plan import Plan
-from pi0_model.engine.tuning import tune
+from pi0_model.engine.tuning import open_choices, tune
+from pi0_model.engine.tuning_cache import TuningCache
 from pi0_model.engine.weights import Weights, frozen_copy
-from pi0_model.engine.workspace import workspace_for
+from pi0_model.engine.workspace import Workspace, workspace_for
 from pi0_model.network.model import Model
 from pi0_model.recipe import Recipe
 
@@ -54,15 +56,33 @@ def start_engine(
     # Each graph is checked. A CPU runs the same code for every shape, and at seconds a chunk.
     check = Check(weights.plain(), recipe, buckets, every_bucket=target.on_gpu or plans[0].graphs)
 
-    @torch.no_grad()
-    def build(plan: Plan) -> Engine:
-        log.info("preparing the path '%s'", plan.name)
-        workspace = workspace_for(weights.for_plan(plan), recipe, buckets.largest_first()[0])
-        for bucket in buckets.usual(recipe):
-            plan = tune(plan, workspace, target, bucket, check.cases(bucket))
+    def new_workspace(plan: Plan) -> Workspace:
+        return workspace_for(weights.for_plan(plan), recipe, buckets.largest_first()[0])
+
+    def checked(plan: Plan, workspace: Workspace) -> Engine:
         engine = Engine(workspace, buckets, plan)
         found = check.warm_and_verify(engine)
         log.info("engine: %s; within %.1e of the plain path", plan.name, max(found))
+        return engine
+
+    @torch.no_grad()
+    def build(plan: Plan) -> Engine:
+        log.info("preparing the path '%s'", plan.name)
+        if not any(open_choices(plan, target, batch) for batch in buckets.batches):
+            return checked(plan, new_workspace(plan))
+        cache = TuningCache(plan, target, recipe, buckets)
+        if saved := cache.load():
+            log.info("taking the choices that an earlier start tuned")
+            try:
+                return checked(saved, new_workspace(plan))
+            except Exception as error:
+                cache.forget()
+                if broke_device(error, target.device):
+                    raise
+                log.warning("tuning again, since those choices fail: %s", error)
+        workspace = new_workspace(plan)
+        engine = checked(tune(plan, workspace, target, buckets, check), workspace)
+        cache.save(engine.plan)
         return engine
 
     return first_that_works(plans, build, target, failures or Failures())

@@ -1,5 +1,6 @@
 """Choosing among a backend's candidates, by checking and timing each on this device."""
 
+import itertools
 import json
 import logging
 import math
@@ -10,11 +11,12 @@ from typing import Any
 
 from pi0_model.backends.backend import STAGES, Choice, Stage, Target
 from pi0_model.backends.registry import BACKENDS
-from pi0_model.engine.buckets import Bucket
-from pi0_model.engine.check import Case
+from pi0_model.engine.buckets import Bucket, Buckets
+from pi0_model.engine.check import Case, Check
 from pi0_model.engine.clocks import clock_for
 from pi0_model.engine.comparison import differences, excess
 from pi0_model.engine.cuda_graphs import Work, capture
+from pi0_model.engine.device import broke_device
 from pi0_model.engine.plan import Plan, Tuned
 from pi0_model.engine.workspace import Workspace
 from pi0_model.sampling.passes import Trace
@@ -22,7 +24,8 @@ from pi0_model.sampling.passes import Trace
 log = logging.getLogger(__name__)
 
 _REPLAYS = 3
-_WORTHWHILE = 0.995  # a smaller gain is noise, and would only make restarts differ
+_WORTHWHILE = 0.995  # a smaller gain is noise, and would only make replicas differ
+_WORTH_PADDING = 0.98
 
 
 def fastest(cost: Callable[[Choice], float], candidates: Mapping[str, Sequence[Any]]) -> Choice:
@@ -37,31 +40,60 @@ def fastest(cost: Callable[[Choice], float], candidates: Mapping[str, Sequence[A
     return best
 
 
-def tune(
-    plan: Plan, workspace: Workspace, target: Target, bucket: Bucket, cases: Sequence[Case]
-) -> Plan:
-    """`plan`, with each choice that it lacks for this bucket's batch size."""
-    open_choices = [
-        (stage, name, candidates)
+def open_choices(
+    plan: Plan, target: Target, batch: int
+) -> list[tuple[Tuned, Mapping[str, Sequence[Any]]]]:
+    """Each choice that `plan` lacks for this batch size, with its candidates."""
+    return [
+        (Tuned(stage, batch, name, {}), candidates)
         for stage, names in plan.backends.items()
         for name in names
-        if plan.choice(stage, bucket.batch, name) is None
-        and (candidates := BACKENDS[name].candidates(target, stage, bucket.batch))
+        if plan.choice(stage, batch, name) is None
+        and (candidates := BACKENDS[name].candidates(target, stage, batch))
     ]
-    if not open_choices:
+
+
+def tune(plan: Plan, workspace: Workspace, target: Target, buckets: Buckets, check: Check) -> Plan:
+    """`plan`, with each choice that it lacks."""
+    for bucket in buckets.usual(workspace.sampler.recipe):
+        cases = check.cases(bucket)
+        with workspace.forced([case.expected for case in cases]):
+            trials = _Trials(plan, workspace, target, bucket, cases)
+            for undecided, candidates in open_choices(plan, target, bucket.batch):
+                plan = replace(
+                    plan, tuned=(*plan.tuned, trials.decide(plan, undecided, candidates))
+                )
+    if not plan.graphs:
         return plan
-    with workspace.forced([case.expected for case in cases]):
-        trials = _Trials(plan, workspace, target, bucket, cases)
-        for stage, name, candidates in open_choices:
-            undecided = Tuned(stage, bucket.batch, name, {})
-            choice = fastest(partial(trials.cost, plan, undecided), candidates)
-            plan = _with_choice(plan, undecided, choice)
-            log.info("%s for %s at batch %d: %s", name, stage, bucket.batch, json.dumps(choice))
-    return plan
+
+    def prefix_ms(bucket: Bucket) -> float:
+        work = partial(workspace.prefix, bucket, plan.ops(target, "prefix", bucket.batch))
+        return _milliseconds(capture(work), target)
+
+    return replace(plan, slow_buckets=slow_buckets(prefix_ms, buckets))
 
 
-def _with_choice(plan: Plan, undecided: Tuned, choice: Choice) -> Plan:
-    return replace(plan, tuned=(*plan.tuned, replace(undecided, choice=choice)))
+def slow_buckets(cost: Callable[[Bucket], float], buckets: Buckets) -> tuple[Bucket, ...]:
+    """Those that cost more than one with a longer text: some row counts suit a product badly."""
+    slow = []
+    for batch, cameras in itertools.product(buckets.batches, buckets.cameras):
+        least = math.inf
+        for bucket in (Bucket(batch, cameras, text) for text in reversed(buckets.texts)):
+            if least < _WORTH_PADDING * (bucket_cost := cost(bucket)):
+                slow.append(bucket)
+            else:
+                least = bucket_cost
+    return tuple(slow)
+
+
+def _milliseconds(work: Work, target: Target) -> float:
+    clock = clock_for(target.device, _REPLAYS + 1)
+    work()  # so that the device is busy when the clock starts
+    for i in range(_REPLAYS):
+        clock.mark(i)
+        work()
+    clock.mark(_REPLAYS)
+    return min(clock.intervals_ms())
 
 
 class _Trials:
@@ -77,34 +109,45 @@ class _Trials:
     ) -> None:
         self._workspace, self._target, self._bucket = workspace, target, bucket
         items, self._plain = [case.item for case in cases], [case.expected for case in cases]
-        self._clock = clock_for(target.device, _REPLAYS + 1)
         workspace.load_images(items, bucket)
         workspace.load_rest(items)
         self._untuned = {stage: self._work(untuned, stage) for stage in STAGES}
         self._expected = self._traces(self._untuned)
 
-    def cost(self, plan: Plan, undecided: Tuned, choice: Choice) -> float:
-        """The stage's milliseconds, or infinity if the choice is wrong or does not fit."""
-        work = self._work(_with_choice(plan, undecided, choice), undecided.stage)
+    def decide(
+        self, plan: Plan, undecided: Tuned, candidates: Mapping[str, Sequence[Any]]
+    ) -> Tuned:
+        trials = []
+
+        def cost(choice: Choice) -> float:
+            trials.append((choice, self._cost(plan, replace(undecided, choice=choice))))
+            return trials[-1][1]
+
+        choice = fastest(cost, candidates)
+        what = undecided.backend, undecided.stage, undecided.batch
+        log.info("%s for %s at batch %d: %s", *what, json.dumps(choice))
+        return replace(undecided, choice=choice, trials=tuple(trials))
+
+    def _cost(self, plan: Plan, tried: Tuned) -> float:
+        """The stage's milliseconds, or infinity if the choice fails, is wrong or does not fit."""
+        work = self._work(replace(plan, tuned=(*plan.tuned, tried)), tried.stage)
+        choice = json.dumps(tried.choice)
         try:
             if plan.graphs:
                 work = capture(work)
-            traces = self._traces(self._untuned | {undecided.stage: work})
+            traces = self._traces(self._untuned | {tried.stage: work})
         except Exception as error:
-            if BACKENDS[undecided.backend].is_too_large(error):
-                return math.inf
-            raise
+            if broke_device(error, self._target.device):
+                raise
+            if not BACKENDS[tried.backend].is_too_large(error):
+                log.warning("dropping the choice %s, which fails: %.600r", choice, error)
+            return math.inf
         allowed = plan.tolerance(self._target.dtype)
         for actual, expected in zip(traces, self._expected, strict=True):
             if how := excess(differences(actual, expected, steps=1), allowed):
-                log.warning("dropping the choice %s, which is off %s", json.dumps(choice), how)
+                log.warning("dropping the choice %s, which is off %s", choice, how)
                 return math.inf
-        work()  # so that the device is busy when the clock starts
-        for i in range(_REPLAYS):
-            self._clock.mark(i)
-            work()
-        self._clock.mark(_REPLAYS)
-        return min(self._clock.intervals_ms())
+        return _milliseconds(work, self._target)
 
     def _work(self, plan: Plan, stage: Stage) -> Work:
         ops = plan.ops(self._target, stage, self._bucket.batch)

@@ -60,6 +60,10 @@ class Weights:
 def _convert(model: Model, tower: str, backend: Backend) -> None:
     for name, layer in model.named_modules():
         if name.startswith(f"{tower}.blocks.") and isinstance(layer, nn.Linear):
+            if layer.bias is not None:
+                layer.register_parameter(
+                    "bias", nn.Parameter(backend.bias(name, layer.bias), False)
+                )
             converted = backend.weight(name, layer.weight)
             if converted is not layer.weight:
                 del layer.weight

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pi0_model.network.ops import PLAIN, Modulation, Ops, rms_norm
+from pi0_model.network.ops import PLAIN, Modulation, Ops
 from pi0_model.network.sizes import GemmaSizes
 
 ROPE_BASE = 10_000.0
@@ -110,7 +110,7 @@ class Gemma(nn.Module):
 
         cache: [depth, 2, batch, slots, head_dim]. These tokens take its first slots.
         """
-        normed = rms_norm(x, norms[0].scale, norms[0].shift).to(cache[0].dtype)
+        normed = ops.norm(x, norms[0].scale, norms[0].shift, cache[0].dtype)
         for i, block in enumerate(self.blocks):
             x, normed = run_block(block, x, normed, norms[2 * i : 2 * i + 3], cache[i], span, ops)
         if self.last_kv is not None:

@@ -93,10 +93,9 @@ class Pi0(PaliGemma):
         return TimeCondition(weight, bias, self.expert.modulations())
 
     def embed_actions(self, actions: Tensor, time: TimeCondition, ops: Ops = PLAIN) -> Tensor:
-        tokens = F.linear(actions, time.action_weight) + time.action_bias
-        if self.sizes.kind == "pi05":
-            return tokens
-        return ops.project(F.silu(tokens), self.time_out.weight, self.time_out.bias)
+        pi0 = self.sizes.kind == "pi0"
+        tokens = ops.embed_actions(actions, time.action_weight, time.action_bias, pi0)
+        return ops.project(tokens, self.time_out.weight, self.time_out.bias) if pi0 else tokens
 
 
 Model = Pi0 | Pi0Fast

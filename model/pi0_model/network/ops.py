@@ -1,4 +1,4 @@
-"""The operations of a Gemma block and of a SigLIP block. Each specifies its faster stand-ins.
+"""The operations of Gemma, SigLIP and an Euler step. Each specifies its faster stand-ins.
 
 Tokens are flattened to rows (batch * tokens). The residual stream, norm statistics, softmax and
 RoPE are float32; matrix products take the weights' dtype. An operation that takes `linear`
@@ -33,6 +33,11 @@ class Modulation(NamedTuple):
 def rms_norm(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     normed = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
     return normed * scale if shift is None else torch.addcmul(shift, normed, scale)
+
+
+def norm(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Before the first block, and after the last."""
+    return rms_norm(x, scale, shift).to(dtype)
 
 
 def project_qkv(
@@ -106,9 +111,9 @@ def vision_attend(qkv: Tensor, tokens: int, heads: int) -> Tensor:
     return F.scaled_dot_product_attention(*by_head).transpose(1, 2).reshape(-1, width)
 
 
-def vision_mlp(normed: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def vision_mlp(normed: Tensor, weight: Tensor, bias: Tensor, linear: Linear = F.linear) -> Tensor:
     """The MLP's first half."""
-    return F.gelu(F.linear(normed, weight, bias), approximate="tanh")
+    return F.gelu(linear(normed, weight, bias), approximate="tanh")
 
 
 def vision_close_branch(
@@ -126,6 +131,38 @@ def vision_close_branch(
     return residual, normed.to(branch.dtype)
 
 
+def embed_actions(actions: Tensor, weight: Tensor, bias: Tensor, activate: bool) -> Tensor:
+    """bias: [width], or one for each action."""
+    tokens = F.linear(actions, weight) + bias
+    return F.silu(tokens) if activate else tokens
+
+
+class EulerStep(NamedTuple):
+    """What one step does with its velocity. Points are [batch, horizon, action width]."""
+
+    time: float
+    size: float
+    target: Tensor  # a point: what is left of the previous chunk
+    weights: Tensor  # [batch, horizon]; zero where there is no target
+    gain: float  # of the guidance toward the target, or 0
+    clamps: bool  # whether the rows that have a weight are set to the target
+    reached: Tensor  # the point that it reaches is written here
+    forced: Tensor  # [batch, 1, 1]: whether the next step begins at `forced_point` instead
+    forced_point: Tensor
+
+
+def euler_step(x: Tensor, velocity: Tensor, step: EulerStep) -> Tensor:
+    """Return the point where the next step begins."""
+    weights = step.weights[..., None]
+    if step.gain:  # this takes the Jacobian of the estimated actions for the identity
+        error = step.target - torch.add(x, velocity, alpha=-step.time)
+        velocity = torch.addcmul(velocity, weights, error, value=-step.gain)
+    x = torch.add(x, velocity, alpha=-step.size, out=step.reached)
+    if step.clamps:
+        torch.where(weights > 0, step.target, x, out=x)
+    return torch.where(step.forced, step.forced_point, x)
+
+
 _Closing = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -139,12 +176,18 @@ class Ops:
     close_branch: _Closing = close_branch
     close_attention: _Closing | None = None  # `attend` and `close_branch` in one
     close_mlp: _Closing | None = None  # in place of `close_branch`, for the MLP alone
-    project: Linear = F.linear  # the float32 layers around each denoising step
+    norm: Callable[..., Tensor] = norm
+
+    # The float32 work around the expert in each denoising step.
+    embed_actions: Callable[..., Tensor] = embed_actions
+    project: Linear = F.linear
+    euler_step: Callable[..., Tensor] = euler_step
 
     vision_qkv: Linear = vision_qkv
     vision_attend: Callable[..., Tensor] = vision_attend
     vision_mlp: Callable[..., object] = vision_mlp
     vision_close_branch: _Closing = vision_close_branch
+    vision_close_mlp: _Closing | None = None  # as `close_mlp`
 
 
 PLAIN = Ops()

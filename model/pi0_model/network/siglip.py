@@ -29,7 +29,7 @@ class VisionBlock(nn.Module):
             attended, self.out.weight, self.out.bias, x, mlp_norm.weight, mlp_norm.bias
         )
         hidden = ops.vision_mlp(normed, self.up.weight, self.up.bias)
-        return ops.vision_close_branch(
+        return (ops.vision_close_mlp or ops.vision_close_branch)(
             hidden, self.down.weight, self.down.bias, x, following.weight, following.bias
         )
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pi0_model.network.model import Pi0
-from pi0_model.network.ops import PLAIN, Ops
+from pi0_model.network.ops import PLAIN, EulerStep, Ops
 from pi0_model.recipe import Recipe
+from pi0_model.sampling.exact import ExactGuidance
 from pi0_model.sampling.passes import Passes, Trace
 from pi0_model.transforms import ModelInput
 from pi0_model.transforms.normalization import Floats
@@ -67,41 +68,38 @@ class Sampler(Passes):
         steps: int | None = None,
     ) -> Tensor:
         """Euler steps from noise to normalised actions. `steps` stops early, for timing."""
-        target, weights, mode = flow.target, flow.weights[..., None], self._rtc_mode
+        target, weights, mode = flow.target, flow.weights, self._rtc_mode
         points, forced_points, forced = trajectory or self.new_trajectory(len(lengths))
         with_state, without_state = self.suffix_spans(lengths)
-        clamped = weights > 0
         x = points[:, 0].copy_(flow.noise)
         if mode == "trained":
+            clamped = weights[..., None] > 0
             torch.where(clamped, target, x, out=x)
+        if mode == "exact":
+            exact = ExactGuidance(cache, with_state, self.model.sizes.language.heads, ops)
         for i, (time, condition) in enumerate(self._steps[:steps]):
-            if i > 0:
-                x = torch.where(forced, forced_points[:, i], x)
             # The state token never sees the actions, so its keys and values hold for later steps.
-            first = i == 0 or mode == "exact"  # which works on copies of the cache
+            first = i == 0 or mode == "exact"  # which leaves nothing in the cache
             state, span = (flow.state, with_state) if first else (None, without_state)
             if mode == "trained":
                 condition = condition.with_rows(clamped, self._clean)
-            velocity_at = partial(self.velocity, state, condition, span, ops=ops)
+            velocity_at = partial(self.velocity, state, condition, span)
             gain = guidance_gain(time, self._most_guidance)
             if mode == "exact":
-                with torch.enable_grad():
-                    x = x.detach().requires_grad_()
-                    # Autograd needs each layer's keys to stay as they were when it read them.
-                    velocity = velocity_at([layer.clone() for layer in cache], x)
-                    estimate = x - time * velocity
-                    error = weights * (target - estimate.detach())
-                    (correction,) = torch.autograd.grad(estimate, x, error)
-                x, velocity = x.detach(), velocity.detach() - gain * correction
+                velocity, correction = exact.velocity_and_correction(
+                    velocity_at, x, time, target, weights
+                )
+                velocity = torch.add(velocity, correction, alpha=-gain)
             else:
-                velocity = velocity_at(cache, x)
-            if mode == "guided":  # the same, taking the Jacobian for the identity
-                error = target - torch.add(x, velocity, alpha=-time)
-                velocity = torch.addcmul(velocity, weights, error, value=-gain)
-            x = torch.add(x, velocity, alpha=-1 / len(self._steps), out=points[:, i + 1])
-            if mode == "trained":
-                torch.where(clamped, target, x, out=x)
-        return x
+                velocity = velocity_at(cache, x, ops)
+            reached = points[:, i + 1]
+            step = EulerStep(
+                time, 1 / len(self._steps), target, weights,
+                gain=gain if mode == "guided" else 0.0, clamps=mode == "trained",
+                reached=reached, forced=forced, forced_point=forced_points[:, i + 1],
+            )  # fmt: skip
+            x = ops.euler_step(x, velocity, step)
+        return reached
 
     def sample(self, item: ModelInput) -> Floats:
         """The plain path: eager, unpadded, one observation."""

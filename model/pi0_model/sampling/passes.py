@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pi0_model.network.gemma import Block, RunBlock, Span, rope_frequencies, rope_table
 from pi0_model.network.model import PaliGemma, Pi0, TimeCondition, embed_time
-from pi0_model.network.ops import PLAIN, Modulation, Ops, rms_norm
+from pi0_model.network.ops import PLAIN, Modulation, Ops
 from pi0_model.network.siglip import RunVisionBlock, VisionBlock
 from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput
@@ -149,6 +149,6 @@ class Passes(PrefixPasses):
         if state is not None and model.state_in is not None:
             tokens = torch.cat([tokens, model.state_in(state)[:, None]], dim=1)
         hidden = model.expert(tokens.flatten(0, 1), time.norms, cache, span, ops, run_block)
-        hidden = rms_norm(hidden, time.norms[-1].scale, time.norms[-1].shift)
+        hidden = ops.norm(hidden, time.norms[-1].scale, time.norms[-1].shift, hidden.dtype)
         velocity = ops.project(hidden, model.action_out.weight, model.action_out.bias)
         return velocity.view(*tokens.shape[:2], -1)[:, : self.horizon]

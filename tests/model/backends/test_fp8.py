@@ -9,6 +9,7 @@ import torch
 from pi0_client import PolicyClient
 from pi0_model.backends import compiled, fp8
 from pi0_model.backends.backend import Target, Tolerance
+from pi0_model.backends.registry import BACKENDS
 from pi0_model.engine.plan import Plan
 from pi0_model.errors import SetupError
 from testkit import reference
@@ -30,10 +31,11 @@ def test_the_emulation_is_what_the_gpus_call_computes():
     torch.testing.assert_close(fp8.product(x, weight), fp8.linear(x, weight))
 
 
-def test_the_mlp_compiles_whole_for_any_number_of_rows(monkeypatch):
+def test_the_mlps_compile_whole_for_any_number_of_rows(monkeypatch):
     graphs, compile = [], torch.compile
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(torch, "compile", lambda *a, **k: compile(*a, **k, backend=backend))
+    monkeypatch.setitem(BACKENDS, "fp8", fp8.Fp8(emulates_kernels=False))  # as on a GPU
     monkeypatch.setattr(compiled, "compile_function", compiled.compile_function.__wrapped__)
     target = Target(None, torch.device("cpu"), torch.bfloat16)
     both = [
@@ -49,7 +51,15 @@ def test_the_mlp_compiles_whole_for_any_number_of_rows(monkeypatch):
                 for o in both
             ]
             torch.testing.assert_close(*results)
-    assert len(graphs) == 2
+            bias, closing = scale.bfloat16(), (x, scale, scale)
+            results = [
+                o.vision_close_mlp(
+                    o.vision_mlp(x.bfloat16(), weights[1], bias), weights[1], bias, *closing
+                )
+                for o in both
+            ]
+            torch.testing.assert_close(*results)
+    assert len(graphs) == 4
 
 
 def test_a_server_says_that_it_is_on_and_stays_near_upstream(make_policy, serve, case):
@@ -75,6 +85,6 @@ def test_batch_mates_change_nothing(make_policy, case):
 def test_it_is_refused_where_it_changes_too_much_or_cannot_apply(make_policy, monkeypatch):
     with pytest.raises(SetupError, match="not with --dtype float32"):
         make_policy(fp8=True, dtype="float32")
-    monkeypatch.setattr(fp8.Fp8, "tolerance", lambda *_: Tolerance(1e-4, 1e-4))
+    monkeypatch.setattr(Plan, "tolerance", lambda *_: Tolerance(1e-4, 1e-4))
     with pytest.raises(SetupError, match="FP8' differs from the plain one"):
         make_policy(fp8=True)

@@ -79,6 +79,22 @@ def test_stages_survive_the_extra_run_that_a_capture_makes(name, monkeypatch):
     assert startup.start_engine(model, checkpoint.recipe, max_batch=2, plan=plan).plan == plan
 
 
+def test_black_slots_are_encoded_once_and_padding_siglip_changes_nothing():
+    model, recipe = load("lerobot_pi0")
+    cameras = tuple(dataclasses.replace(c, use="required") for c in recipe.cameras[:2])
+    recipe = dataclasses.replace(recipe, cameras=cameras, black_slots=(1,))
+    plan = Plan("padded", {"vision": ("padded",)})
+    engine = startup.start_engine(model, recipe, max_batch=2, plan=plan)
+    vision, encoded = engine.workspace.sampler.model.vision, []
+    assert (model.sizes.vision.mlp_width, len(vision.blocks[0].up.bias)) == (96, 128)
+    vision.register_forward_pre_hook(lambda _, arguments: encoded.append(len(arguments[0])))
+    items = [made_up_input(recipe, model.sizes, 3, 9, seed) for seed in (1, 2)]
+    engine.prefetch(items[::-1])
+    for item, actions in zip(items, engine.run(items).actions, strict=True):
+        assert reference.relative_error(actions, Sampler(model, recipe).sample(item)) < 1e-5
+    assert encoded == [4]
+
+
 def test_costs_are_recent_medians_and_scale_to_buckets_that_have_not_run():
     costs = CostTable(image_tokens=256)
     for seconds in (9.0, 1.0, 2.0):

@@ -1,23 +1,119 @@
-"""The tiles that start-up tries. In each list the first won a sweep on a Hopper GPU (but for
-close_attention, which has had none), and the last fits the 99 KiB of shared memory that every
-GPU since Ampere has."""
+"""The forms of each operation that start-up tries, the likeliest first.
 
-from typing import Any
+Every list has one that fits the 99 KiB of shared memory that all GPUs since Ampere have.
+"""
 
-from pi0_model.backends.triton.launch import Tile
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-Tiling = Tile | tuple[Tile, Tile]
-Candidates = dict[str, list[Tiling]]
+from pi0_model.backends.backend import Choice
 
 
-def tiling_from(numbers: tuple[Any, ...]) -> Tiling:
-    """From the bare tuples of a saved plan."""
-    if isinstance(numbers[0], int):
-        return Tile(*numbers)
-    return Tile(*numbers[0]), Tile(*numbers[1])
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # of the output; attention always takes a whole head
+    step: int  # along the sum: input columns, or cache slots
+    stages: int
+    warps: int = 4
+    splits: int = 1  # programs that share one sum
+    prefetch: bool = False  # its weights, or keys and values, while earlier kernels still run
+
+
+CUBLAS = "cuBLAS"  # the library's product, with the work after it in its epilogue or in our kernel
+UNTILED = "kernel"  # for a kernel that has nothing to tune
+
+Form = Tile | tuple[Tile, Tile] | str
+# By operation. "a+b" has a tile for each of two operations that work only together, and "prefetch"
+# names the operations that do so.
+Candidates = dict[str, Sequence[Any]]
+
+
+def forms_in(choice: Choice) -> dict[str, Form]:
+    """By operation, from the bare tuples of a saved plan."""
+    chosen: dict[str, Any] = {}
+    for key, value in choice.items():
+        if value and key != "prefetch":
+            chosen |= dict(zip(key.split("+"), value, strict=True)) if "+" in key else {key: value}
+    prefetching = choice.get("prefetch") or ()
+    return {op: _form(value, op in prefetching) for op, value in chosen.items()}
+
+
+def _form(value: Any, prefetch: bool) -> Form:
+    if isinstance(value, str):
+        return value
+    if isinstance(value[0], int):
+        return Tile(*value)._replace(prefetch=prefetch)
+    first, second = (Tile(*numbers)._replace(prefetch=prefetch) for numbers in value)
+    return first, second
+
+
+def for_vision(batch: int) -> Candidates:
+    large, small = Tile(128, 128, 64, 3, 8), Tile(64, 128, 64, 4)
+    return {
+        "vision_attend": [
+            *(Tile(64, 0, 64, 3), Tile(128, 0, 64, 2, 8)),
+            *("CUDNN_ATTENTION", "FLASH_ATTENTION"),  # of torch's SDPBackend
+        ],
+        "vision_qkv": [small, large],
+        "vision_close_branch": [CUBLAS, small if batch == 1 else large],
+    }
+
+
+def for_vision_mlp(batch: int) -> Candidates:
+    large = Tile(128, 128, 64, 3, 8)
+    deep = Tile(128, 128, 64, 5, 8, splits=2 if batch == 1 else 1)
+    return {
+        "vision_mlp": [CUBLAS, large, Tile(128, 256, 64, 3, 8)],
+        "vision_close_mlp": [CUBLAS, deep, Tile(64, 128, 64, 4)],
+    }
+
+
+def for_vision_fp8(batch: int) -> Candidates:
+    """A block fixes the first tile's columns and the second's step."""
+    large, small = Tile(128, 0, 128, 3, 8), Tile(64, 0, 128, 3)
+    deep = Tile(128, 128, 0, 4, 8, splits=2 if batch == 1 else 1)
+    narrow = Tile(64, 128, 0, 4)
+    return {"vision_mlp+vision_close_mlp": [(large, deep), (large, narrow), (small, narrow)]}
+
+
+def for_prefix(batch: int) -> Candidates:
+    attention = Tile(64, 0, 64, 3) if batch == 1 else Tile(128, 0, 64, 2, 8)
+    return {
+        "attend": [attention, Tile(64, 0, 32, 2), Tile(64, 0, 16, 2)],
+        "project_qkv": [Tile(64, 128, 64, 4) if batch == 1 else Tile(128, 128, 64, 3, 8)],
+        "close_branch": [CUBLAS, Tile(128, 128, 64, 5, 8)],
+        "norm": [UNTILED],
+    }
+
+
+def for_prefix_mlp(batch: int) -> Candidates:
+    deep = Tile(128, 128, 64, 5, 8) if batch == 1 else Tile(128, 256, 64, 4, 8)
+    return {
+        "gated_mlp": [Tile(128, 256, 64, 4, 8), Tile(128, 128, 64, 3, 8)],
+        "close_mlp": [CUBLAS, deep],
+    }
+
+
+def for_prefix_fp8(batch: int) -> Candidates:
+    """A block fixes the first tile's columns and the second's step."""
+    large, small = Tile(128, 0, 128, 4, 8), Tile(64, 0, 64, 4, 8)
+    deep, narrow = Tile(128, 128, 0, 5, 8), Tile(64, 128, 0, 4)
+    return {"gated_mlp+close_mlp": [(large, deep), (large, narrow), (small, narrow)]}
 
 
 def for_expert(batch: int) -> Candidates:
+    products = ("project_qkv", "gated_mlp", "close_branch", "project")
+    attention = ("attend", "close_attention")
+    return _for_expert_block(batch) | {
+        "embed_actions": [Tile(16, 64, 32, 1)],
+        "norm": [UNTILED],
+        "euler_step": [UNTILED],
+        "prefetch": [None, products, attention, products + attention],
+    }
+
+
+def _for_expert_block(batch: int) -> Candidates:
+    """In each list but close_attention's, the first won a sweep on a Hopper GPU."""
     small, splits = Tile(64, 64, 64, 5), max(16 // batch, 1)
     narrow_attention = Tile(32, 0, 32, 2, splits=splits)
     if batch == 1:
@@ -50,12 +146,4 @@ def for_expert(batch: int) -> Candidates:
         "gated_mlp": [wide],
         "close_branch": [closing, small._replace(splits=4)],
         "project": [Tile(32, 32, 64, 3)],
-    }
-
-
-def for_prefix(batch: int) -> Candidates:
-    attention = Tile(64, 0, 64, 3) if batch == 1 else Tile(128, 0, 64, 2, 8)
-    return {
-        "attend": [attention, Tile(64, 0, 32, 2)],
-        "project_qkv": [Tile(64, 128, 64, 4) if batch == 1 else Tile(128, 128, 64, 3, 8)],
     }

@@ -12,42 +12,14 @@ from torch import Tensor
 
 from pi0_model.backends.backend import Stage
 from pi0_model.engine.buckets import Bucket
+from pi0_model.engine.workspace.transfers import Canvases, Input
 from pi0_model.network.ops import Ops
 from pi0_model.sampling.decoding import Decoder
 from pi0_model.sampling.flow import Sampler
 from pi0_model.sampling.passes import Trace
-from pi0_model.transforms import Image, ModelInput
+from pi0_model.transforms import ModelInput
 
 _LOUD_VALUE = 1e4
-
-
-class Input:
-    """A device tensor, and the pinned numpy array that it is filled from."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, *shape: int) -> None:
-        self._host = torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
-        self.array = self._host.numpy()
-        self.tensor = self._host.to(device)
-
-    def upload(self) -> None:
-        if self.tensor.is_cuda:
-            self.tensor.copy_(self._host, non_blocking=True)
-
-
-class _Canvases:
-    """Pinned pixels for one batch. An image that is in its place already is not painted again."""
-
-    def __init__(self, like: Tensor) -> None:
-        self.host = torch.zeros(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
-        self._array = self.host.numpy()
-        self.painted: dict[int, Image] = {}
-
-    def paint(self, items: Sequence[ModelInput], cameras: int) -> None:
-        for row, item in enumerate(items):
-            for index, image in enumerate(item.images, row * cameras):
-                if self.painted.get(index) is not image:
-                    image.paint(self._array[index])
-                    self.painted[index] = image
 
 
 class Workspace(ABC):
@@ -63,31 +35,41 @@ class Workspace(ABC):
         sizes, device = sampler.model.sizes, sampler.device
         self._image_tokens = sizes.vision.tokens
         batch, images = largest.batch, largest.batch * largest.cameras
+        self._black_slots = sampler.recipe.black_slots
         self._pixels = torch.zeros(images, image_size, image_size, 3, device=device)
         # One is painted while the device still reads the other.
-        self._canvases = [_Canvases(self._pixels), _Canvases(self._pixels)]
+        self._canvases = [Canvases(self._pixels), Canvases(self._pixels)]
         self._painting = threading.Lock()
         self._text = Input(device, torch.int64, batch, largest.text)
         self._counts = Input(device, torch.int64, 2, batch)  # image tokens; all prefix tokens
         self._features = torch.zeros(
             images * self._image_tokens, sizes.language.width, dtype=sampler.dtype, device=device
         )
+        # With black slots every camera is required, so all buckets have this layout.
+        self._features_by_slot = self._features.view(batch, largest.cameras, self._image_tokens, -1)
         self._cache = sampler.new_cache(batch, self._slots(largest.cameras))
 
     def prefetch_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
         """Paint ahead of `load_images`, from any thread. It makes no call to the device."""
         with self._painting:
-            self._canvases[0].paint(items, bucket.cameras)
+            self._paint(items, bucket)
 
     def load_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
         """Places that no image fills keep older pixels, whose features are never gathered."""
         with self._painting:
             canvases = self._canvases[0]
-            canvases.paint(items, bucket.cameras)
+            self._paint(items, bucket)
             canvases.painted.clear()
             self._canvases.reverse()
-        used = len(items) * bucket.cameras
+        used = len(items) * len(self._camera_slots(bucket.cameras))
         self._pixels[:used].copy_(canvases.host[:used], non_blocking=True)
+
+    def _paint(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
+        rows = [[item.images[i] for i in self._camera_slots(len(item.images))] for item in items]
+        self._canvases[0].paint(rows, len(self._camera_slots(bucket.cameras)))
+
+    def _camera_slots(self, slots: int) -> list[int]:
+        return [slot for slot in range(slots) if slot not in self._black_slots]
 
     def load_rest(self, items: Sequence[ModelInput]) -> None:
         small = (self._text, self._counts, *self._others)
@@ -101,17 +83,28 @@ class Workspace(ABC):
         for buffer in small:
             buffer.upload()
 
-    @staticmethod
-    def shape(stage: Stage, bucket: Bucket) -> tuple[object, ...]:
+    def shape(self, stage: Stage, bucket: Bucket) -> tuple[object, ...]:
         """What the method of that name takes before `ops`. Buckets that agree share a graph."""
         batch, cameras, _ = bucket
-        return {"vision": (batch * cameras,), "prefix": (bucket,), "denoise": (batch, cameras)}[
-            stage
-        ]
+        images = batch * len(self._camera_slots(cameras))
+        return {"vision": (images,), "prefix": (bucket,), "denoise": (batch, cameras)}[stage]
+
+    def encode_black_slots(self, ops: Ops) -> None:
+        """Once, since their features never change."""
+        if self._black_slots:
+            black = self.sampler.encode_images(torch.zeros_like(self._pixels[:1]), ops)
+            self._features_by_slot[:, list(self._black_slots)] = black
 
     def vision(self, images: int, ops: Ops) -> None:
         features = self.sampler.encode_images(self._pixels[:images], ops)
-        self._features[: len(features)] = features
+        if not self._black_slots:
+            self._features[: len(features)] = features
+            return
+        _, slots, tokens, width = self._features_by_slot.shape
+        camera_slots = self._camera_slots(slots)
+        by_camera = features.view(-1, len(camera_slots), tokens, width)
+        for camera, slot in enumerate(camera_slots):
+            self._features_by_slot[: len(by_camera), slot] = by_camera[:, camera]
 
     def prefix(self, bucket: Bucket, ops: Ops) -> None:
         self._fill_prefix(bucket, ops)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pi0_model.engine.buckets import Bucket
-from pi0_model.engine.workspace.base import Input, Workspace
+from pi0_model.engine.workspace.base import Workspace
+from pi0_model.engine.workspace.transfers import Input, Output
 from pi0_model.network.ops import Ops
 from pi0_model.sampling.flow import Flow, Sampler
 from pi0_model.sampling.passes import Trace
@@ -27,14 +28,16 @@ class FlowWorkspace(Workspace):
             sampler, largest, [Input(sampler.device, torch.float32, *s) for s in shapes]
         )
         self._trajectory = sampler.new_trajectory(batch)
+        self._actions = Output(self._trajectory.points[:, -1])
 
     def denoise(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
         flow = Flow(*(buffer.tensor[:batch] for buffer in self._others))
         lengths, cache = self._counts.tensor[1, :batch], self._cache_for(batch, cameras)
         self.sampler.denoise(flow, lengths, cache, ops, self._trajectory.first(batch), steps)
+        self._actions.download(batch)
 
     def outputs(self, count: int) -> Floats:
-        return self._trajectory.points[:count, -1].to("cpu", copy=True).numpy()
+        return self._actions.read(count)
 
     @contextmanager
     def forced(self, expected: Sequence[Trace]) -> Iterator[None]:

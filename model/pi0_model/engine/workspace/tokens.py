@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pi0_model.engine.buckets import Bucket
-from pi0_model.engine.workspace.base import Input, Workspace
+from pi0_model.engine.workspace.base import Workspace
+from pi0_model.engine.workspace.transfers import Input, Output
 from pi0_model.network.ops import Ops
 from pi0_model.sampling.decoding import Decoder
 from pi0_model.sampling.passes import Trace
@@ -28,6 +29,7 @@ class TokenWorkspace(Workspace):
         stop_tokens = Input(sampler.device, torch.int64, largest.batch)
         super().__init__(sampler, largest, [stop_tokens])
         self._generation = sampler.new_generation(stop_tokens.tensor)
+        self._ids, self._done = Output(self._generation.ids), Output(self._generation.done)
         self._forced_steps = 0
         # Looking costs a CPU nothing, but makes a GPU wait for the host.
         self.tokens_per_look = 1 if sampler.device.type == "cpu" else _GPU_TOKENS_PER_LOOK
@@ -40,16 +42,18 @@ class TokenWorkspace(Workspace):
         lengths, cache = self._counts.tensor[1, :batch], self._cache_for(batch, cameras)
         for _ in range(steps or self.tokens_per_look):
             self.sampler.step(lengths, cache, self._generation.first(batch), ops)
+        self._ids.download(batch)
+        self._done.download(batch)
 
     def unfinished(self, batch: int) -> bool:
-        return not self._generation.done[:batch].cpu().numpy().all()
+        return not self._done.read(batch).all()
 
     def usual_work(self) -> float:
         usual = min(_USUAL_TOKENS, self.sampler.generated_slots)
         return usual / self._forced_steps if self._forced_steps else 1.0
 
     def outputs(self, count: int) -> NDArray[np.int64]:
-        return self._generation.ids[:count].to("cpu", copy=True).numpy()
+        return self._ids.read(count)
 
     @contextmanager
     def forced(self, expected: Sequence[Trace]) -> Iterator[None]:
