@@ -34,13 +34,17 @@ class Finding(NamedTuple):
 class Subject:
     """An engine in bfloat16, on full-size random weights or on the tiny reference ones."""
 
-    def __init__(self, kind: str, device: torch.device, tiny: bool, **options) -> None:
+    def __init__(
+        self, kind: str, device: torch.device, tiny: bool, rtc_mode: str | None = None, **options
+    ) -> None:
         self.kind, self.device = kind, device
-        self.checkpoint = (
+        checkpoint = (
             reference.open_reference(f"lerobot_{kind}")
             if tiny
             else full_size.in_memory(kind, str(device))
         )
+        recipe = replace(checkpoint.recipe, rtc_mode=rtc_mode or checkpoint.recipe.rtc_mode)
+        self.checkpoint = replace(checkpoint, recipe=recipe)
         self.engine = _start(self.checkpoint, device, torch.bfloat16, **options)
 
     def item(self, cameras: int, seed: int = 0) -> ModelInput:
@@ -64,7 +68,7 @@ def has_fp8(device: torch.device) -> bool:
 
 def in_bfloat16(subject: Subject) -> Iterator[Finding]:
     engine, limit = subject.engine, reference.TOLERANCE["bfloat16"]
-    yield _on_fastest_path(engine)
+    yield on_fastest_path(engine)
     mixed = [subject.item(3 - row % 3, seed=row) for row in range(engine.max_batch)]
     actions, plain = engine.run(mixed).actions, subject.plain_actions(mixed, torch.bfloat16)
     yield Finding("a mixed batch against the plain path", _worst(actions, plain), limit)
@@ -85,7 +89,7 @@ def in_bfloat16(subject: Subject) -> Iterator[Finding]:
 
 
 def in_fp8(subject: Subject) -> Iterator[Finding]:
-    yield _on_fastest_path(subject.engine)
+    yield on_fastest_path(subject.engine)
     items = [subject.item(3)]
     error = _worst(subject.engine.run(items).actions, subject.plain_actions(items, torch.bfloat16))
     yield Finding("FP8 against bfloat16", error, reference.FP8_TOLERANCE)
@@ -95,7 +99,7 @@ def with_trained_weights(device: torch.device) -> Iterator[Finding]:
     """Unlike random weights, the demo's are chaotic on some inputs."""
     for fp8 in (False, True) if has_fp8(device) else (False,):
         engine = _start(open_checkpoint("demo"), device, torch.bfloat16, max_batch=2, fp8=fp8)
-        yield _on_fastest_path(engine)
+        yield on_fastest_path(engine)
 
 
 def against_lerobot(name: str, device: torch.device, dtype: str) -> Iterator[Finding]:
@@ -103,7 +107,7 @@ def against_lerobot(name: str, device: torch.device, dtype: str) -> Iterator[Fin
     for steps in {case.num_steps for case in cases}:
         checkpoint = reference.open_reference(name, num_steps=steps)
         engine = _start(checkpoint, device, getattr(torch, dtype), max_batch=1)
-        yield _on_fastest_path(engine)
+        yield on_fastest_path(engine)
         transforms, errors = checkpoint.transforms(), []
         for case in (case for case in cases if case.num_steps == steps):
             item = case.prepare(transforms)
@@ -115,7 +119,7 @@ def fast_ids(device: torch.device) -> Iterator[Finding]:
     name = "lerobot_pi0_fast"  # openpi's would need tensorstore
     checkpoint, cases = reference.open_reference(name, max_decoding_steps=24), reference.cases(name)
     engine = _start(checkpoint, device, torch.float32, max_batch=len(cases))
-    yield _on_fastest_path(engine)
+    yield on_fastest_path(engine)
     rows = engine.run([case.prepare(checkpoint.transforms()) for case in cases.values()]).actions
     wrong = sum(
         ids[ids != UNUSED].tolist() != case.ids
@@ -130,7 +134,7 @@ def _start(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **o
     )
 
 
-def _on_fastest_path(engine: Engine) -> Finding:
+def on_fastest_path(engine: Engine) -> Finding:
     reason = f", after {engine.fallback}" if engine.fallback else ""
     return Finding(f"fallbacks before {engine.name}{reason}", bool(engine.fallback), 0)
 

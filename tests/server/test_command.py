@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import sys
 
 import pytest
 
@@ -87,12 +86,3 @@ def test_a_bad_flag_gets_one_message(flags, cause):
 def test_a_second_server_cannot_share_the_port(server):
     port = server.address.split(":")[1]
     assert_one_message(run(*COMMAND, *PI0, "--port", port, "--metrics-port", "0"), "in use")
-
-
-def test_the_gpu_check_needs_no_server_dependency():
-    hide = "import sys; sys.modules.update(pydantic=None, pi0_server=None, tensorstore=None)"
-    hide += "; sys.modules.update(xxhash=None, zstandard=None)"
-    start = f"{hide}; from benchmarks import gpu; gpu.main()"
-    result = run(sys.executable, "-c", start, "--device", "cpu", "--tiny")
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("against LeRobot") == 6

@@ -1,5 +1,8 @@
 """The checks of `python -m benchmarks.gpu`. The full-size ones hold the model twice."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -44,6 +47,33 @@ def test_lerobots_token_ids():
     assert_passed(gpu_checks.fast_ids(GPU))
 
 
-def test_a_rehearsal_on_the_cpu():
-    subject = Subject("pi0", torch.device("cpu"), tiny=True, max_batch=2)
-    assert_passed(gpu_checks.in_bfloat16(subject))
+def rehearse(tmp_path, *arguments):
+    """On the CPU, and without the packages that a GPU machine may lack."""
+    absent = ("grpc", "pydantic", "pi0_server", "tensorstore", "xxhash", "zstandard")
+    start = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    start += "; from benchmarks.gpu.__main__ import main; main()"
+    flags = ["--device", "cpu", "--tiny", "--out", tmp_path / "saved.txt"]
+    command = [sys.executable, "-c", start, *flags, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout, result.stderr
+    assert (tmp_path / "saved.txt").read_text() == result.stdout
+    return result.returncode, result.stdout
+
+
+def test_a_rehearsal_of_the_benchmark(tmp_path):
+    parts = ("checks", "profile", "fast", "exact", "server", "references")
+    status, printed = rehearse(tmp_path, *parts)
+    assert status == 0, printed
+    assert printed.count("against LeRobot") == 12 and "the server cannot run here" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--minutes", "0.0001"], 3, "go on with: python -m benchmarks.gpu fast exact"),
+        (["--device", "abacus"], 1, "failed: fast exact"),
+    ],
+)
+def test_the_benchmark_says_what_failed_and_what_is_left(tmp_path, arguments, status, words):
+    found, printed = rehearse(tmp_path, "fast", "exact", *arguments)
+    assert found == status and words in printed
