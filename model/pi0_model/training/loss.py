@@ -11,6 +11,7 @@ from pi0_model.network.gemma import Block, Span
 from pi0_model.network.ops import PLAIN, Modulation, Ops
 from pi0_model.network.siglip import VisionBlock
 from pi0_model.sampling.passes import Passes
+from pi0_model.training import low_rank
 from pi0_model.training.batches import Batch
 
 
@@ -34,7 +35,7 @@ def draw_for(actions: Tensor, max_delay: int, generator: torch.Generator) -> Dra
 def squared_errors(passes: Passes, batch: Batch, draw: Draw, recompute: bool = False) -> Tensor:
     """Of the predicted velocity: [batch, horizon, action width]."""
     model, lengths = passes.model, batch.counts[1]
-    run_block = _recomputed_block if recompute else Block.forward
+    run_block = _recomputed_block if recompute else low_rank.run_block
     features = passes.encode_images(
         batch.pixels, PLAIN, _recomputed_vision_block if recompute else VisionBlock.forward
     )
@@ -81,7 +82,7 @@ def _recomputed_block(
     def on_a_copy(x: Tensor, normed: Tensor, before: Tensor) -> tuple[Tensor, ...]:
         """It runs twice, so it must not write to its input."""
         after = before.clone()
-        return *block(x, normed, norms, after, span, ops), after
+        return *low_rank.run_block(block, x, normed, norms, after, span, ops), after
 
     x, normed, filled = checkpoint(on_a_copy, x, normed, cache.clone(), use_reentrant=False)
     cache.copy_(filled)

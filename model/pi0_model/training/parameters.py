@@ -1,15 +1,15 @@
 """Where the parameters start, and which of them train."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from pi0_model.network.model import Pi0
 from pi0_model.network.sizes import ModelSizes
+from pi0_model.training.low_rank import LowRankUpdate
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def select_trained(model: Pi0, trained: Trained, generator: torch.Generator) -> 
         for tower in trained.on:
             for layer in list(model.get_submodule(tower).modules()):
                 if isinstance(layer, nn.Linear) and layer.bias is None:
-                    update = _LowRankUpdate(layer.weight, trained, generator)
+                    update = LowRankUpdate(layer.weight, trained.rank, trained.alpha, generator)
                     parametrize.register_parametrization(layer, "weight", update)
     elif trained == "all_but_vision":
         model.vision.requires_grad_(False)
@@ -59,19 +59,3 @@ def select_trained(model: Pi0, trained: Trained, generator: torch.Generator) -> 
             part.requires_grad_(False)
     elif trained != "all":
         raise ValueError(f"trained must be all, all_but_vision, expert or a Lora, not {trained!r}")
-
-
-class _LowRankUpdate(nn.Module):
-    """Added to the weight itself, so that what is saved is exactly what was trained."""
-
-    def __init__(self, weight: Tensor, lora: Lora, generator: torch.Generator) -> None:
-        super().__init__()
-        rows, columns = weight.shape
-        down = torch.randn(lora.rank, columns, generator=generator) / math.sqrt(columns)
-        self.down = nn.Parameter(down.to(weight))
-        self.up = nn.Parameter(weight.new_zeros(rows, lora.rank))
-        self._scale = lora.alpha / lora.rank
-
-    def forward(self, weight: Tensor) -> Tensor:
-        with torch.autocast(weight.device.type, enabled=False):
-            return torch.addmm(weight, self.up, self.down, alpha=self._scale)

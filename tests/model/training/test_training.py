@@ -12,8 +12,10 @@ from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.checkpoint.saved import save_checkpoint
 from pi0_model.engine.startup import start_engine
 from pi0_model.errors import ObservationError, SetupError
+from pi0_model.network.gemma import Block
 from pi0_model.sampling.flow import Sampler
 from pi0_model.sampling.passes import Passes
+from pi0_model.training import low_rank
 from pi0_model.training.batches import Example, collate
 from pi0_model.training.loss import Draw, draw_for, flow_loss, squared_errors
 from pi0_model.training.parameters import Lora
@@ -182,6 +184,21 @@ def test_training_lowers_the_loss(options):
     before = flow_loss(setup.passes, setup.batch, setup.draw).item()
     assert len(setup.train(6, **options)) == 6
     assert flow_loss(setup.passes, setup.batch, setup.draw).item() < 0.95 * before
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_lora_apart_has_the_loss_and_gradients_of_the_merged_weights(recompute, monkeypatch):
+    setup = Setup("lerobot_pi0")
+    setup.train(2, trained=Lora(rank=2, alpha=8))
+    factors = [p for p in setup.model.parameters() if p.requires_grad]
+
+    def loss_and_gradients():
+        loss = flow_loss(setup.passes, setup.batch, setup.draw, recompute)
+        return loss, *torch.autograd.grad(loss, factors)
+
+    apart = loss_and_gradients()
+    monkeypatch.setattr(low_rank, "run_block", Block.forward)
+    torch.testing.assert_close(apart, loss_and_gradients())
 
 
 def test_a_second_run_can_follow_a_lora_run():
