@@ -1,5 +1,6 @@
 """From settings to a warm policy."""
 
+import ctypes
 import logging
 import textwrap
 import time
@@ -19,6 +20,8 @@ from pi0_server.policies.restart import earlier_failures, restart
 from pi0_server.policies.settings import PolicySettings
 
 log = logging.getLogger(__name__)
+
+_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # from glibc's malloc.h
 
 
 def load_or_restart(settings: PolicySettings) -> Policy:
@@ -62,6 +65,8 @@ def load_policy(settings: PolicySettings, failures: Failures | None = None) -> P
         int8=settings.int8,
         failures=failures,
     )
+    if device.type == "cpu":
+        _keep_freed_memory()
     # The allocator's own count, which needs no call to the device.
     device_bytes = partial(torch.cuda.memory_reserved, device) if device.type == "cuda" else int
     fallback = engine.fallback and textwrap.shorten(engine.fallback, 200)
@@ -76,3 +81,10 @@ def open_with(settings: PolicySettings) -> Checkpoint:
         rtc_mode=settings.rtc,
         **{field.name: getattr(settings, field.name) for field in fields(Extras)},
     )
+
+
+def _keep_freed_memory() -> None:
+    """Else glibc returns each layer's activations to the system, and the next faults them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TOP_PAD, 64 << 20)  # the size of a thread's heap, so that an empty one is kept
