@@ -1,7 +1,7 @@
-"""A full-size checkpoint through a real server and client, and LeRobot on the same input.
+"""Full-size checkpoints through real servers and clients, and LeRobot on the same input.
 
-It writes 9 GB of random weights on first use. The programs run one after the other, to fit in
-24 GiB. `--beside CHECKOUT` also measures the server of another checkout, in turns with this one.
+It writes 9 GB of random weights for each policy on first use. The servers answer in turns, so that
+a machine that drifts favours none. LeRobot runs after they have stopped, to fit in 24 GiB.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import timeit
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,105 +25,110 @@ from testkit import full_size
 from testkit.reference import relative_error
 from testkit.server_process import ServerProcess
 
-AGREEMENT = 3e-2
+AGREEMENT = 3e-2  # with LeRobot's actions, in relative L2
 THIS_CHECKOUT = Path(__file__).parents[1]
 
 
 class Measured(NamedTuple):
     actions: np.ndarray
-    ms: float  # for a chunk
+    ms: list[float]  # for each chunk
     peak_gib: float
+    details: str
 
 
-def run_ours(
-    checkout: Path, folder: Path, observation: dict, arguments: argparse.Namespace
-) -> Measured:
-    """The server comes from `checkout`. The client and the installed packages are always these."""
-    packages = [str(checkout.resolve() / part) for part in ("server", "model", "client", "proto")]
-    if not Path(packages[0], "pi0_server").is_dir():  # or the installed one would be measured
-        sys.exit(f"{checkout} is not a checkout of pi0-serve")
-    variables = {"PYTHONPATH": os.pathsep.join(packages)}
-    flags = ["--checkpoint", folder, "--device", arguments.device, "--dtype", "bfloat16"]
-    started = time.perf_counter()
-    with (
-        ServerProcess(*flags, *arguments.server_flags, env=variables, echo=True) as server,
-        PolicyClient(server.address) as client,
-    ):
-        ready_seconds, rows = time.perf_counter() - started, []
-        for _ in range(1 + arguments.repeats):
-            started = time.perf_counter()
-            chunk = client.infer(**observation)
-            elapsed, timings = 1e3 * (time.perf_counter() - started), chunk.timings
-            rows.append(
-                (
-                    elapsed,
-                    timings.vision_ms,
-                    timings.prefix_ms,
-                    timings.denoise_ms,
-                    timings.total_ms,
-                )
-            )
-        total, vision, prefix, denoise, in_server = np.median(rows[1:], axis=0)
-        loaded = server.wait_for(r"weights loaded in (\S+) s")[1]
-        peak_gib = server.peak_memory_gib()
-        print(
-            f"{checkout} ({client.describe().engine}): {total:.1f} ms a chunk through the client "
-            f"({in_server:.1f} in the server: vision {vision:.1f}, prefix {prefix:.1f}, "
-            f"denoise {denoise:.1f}; the first took "
-            f"{rows[0][0]:.1f}); weights loaded in {loaded} s; ready in {ready_seconds:.0f} s; "
-            f"peak memory {peak_gib:.2f} GiB"
+class Contender:
+    """A server from `checkout`. The client and the installed packages are always these."""
+
+    def __init__(self, stack: ExitStack, checkout: Path, flags: list) -> None:
+        parts = [checkout.resolve() / part for part in ("server", "model", "client", "proto")]
+        if not (parts[0] / "pi0_server").is_dir():  # or the installed one would be measured
+            sys.exit(f"{checkout} is not a checkout of pi0-serve")
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, parts))}
+        started = time.perf_counter()
+        self.server = stack.enter_context(ServerProcess(*flags, env=variables, echo=True))
+        self._ready_seconds = time.perf_counter() - started
+        self._client = stack.enter_context(PolicyClient(self.server.address))
+        self._chunks, self._ms = [], []
+
+    def ask(self, observation: dict) -> None:
+        started = time.perf_counter()
+        self._chunks.append(self._client.infer(**observation))
+        self._ms.append(1e3 * (time.perf_counter() - started))
+
+    def measured(self) -> Measured:
+        """The first chunk is left out, as it is for LeRobot."""
+        stages = ", ".join(
+            f"{name} {np.median([getattr(c.timings, f'{name}_ms') for c in self._chunks[1:]]):.1f}"
+            for name in ("vision", "prefix", "denoise", "total")
         )
-        for robots in arguments.robots:
-            print(run_load([server.address], robots, 50, 10, prompt=observation["prompt"]))
-    return Measured(chunk.actions, total, peak_gib)
+        details = (
+            f"{self._client.describe().engine}; in the server, {stages}; the first chunk took "
+            f"{self._ms[0]:.1f}; ready in {self._ready_seconds:.0f} s"
+        )
+        peak_gib = self.server.peak_memory_gib()
+        return Measured(self._chunks[-1].actions, self._ms[1:], peak_gib, details)
 
 
-def compare_checkouts(folder: Path, observation: dict, arguments: argparse.Namespace) -> Measured:
-    """In the order A B B A, so that a machine that drifts favours neither. Returns this one's."""
-    order = THIS_CHECKOUT, arguments.beside, arguments.beside, THIS_CHECKOUT
-    runs = [run_ours(checkout, folder, observation, arguments) for checkout in order]
-    ours, other = (
-        Measured(a.actions, (a.ms + b.ms) / 2, max(a.peak_gib, b.peak_gib))
-        for a, b in (runs[::3], runs[1:3])
-    )
-    print(
-        f"this checkout: {ours.ms:.1f} ms and {ours.peak_gib:.2f} GiB; {arguments.beside}: "
-        f"{other.ms:.1f} ms and {other.peak_gib:.2f} GiB; {other.ms / ours.ms:.3f} times as fast; "
-        f"actions {relative_error(ours.actions, other.actions):.1e} apart"
-    )
-    return ours
-
-
-def run_lerobot(
+def run_servers(
     folder: Path, observation: dict, arguments: argparse.Namespace
-) -> tuple[np.ndarray, float]:
+) -> dict[str, Measured]:
+    flags = ["--checkpoint", folder, "--device", arguments.device, "--dtype", "bfloat16"]
+    flags += arguments.server_flags
+    with ExitStack() as stack:
+        contenders = {}
+        if arguments.int8:  # first, since it frees half of its memory as it starts
+            contenders["int8"] = Contender(stack, THIS_CHECKOUT, [*flags, "--int8"])
+        contenders["this checkout"] = ours = Contender(stack, THIS_CHECKOUT, flags)
+        if arguments.beside:
+            contenders[str(arguments.beside)] = Contender(stack, arguments.beside, flags)
+        for _ in range(1 + arguments.repeats):
+            for contender in contenders.values():
+                contender.ask(observation)
+        for robots in arguments.robots:
+            print(run_load([ours.server.address], robots, 50, 10, prompt=observation["prompt"]))
+        return {name: contender.measured() for name, contender in contenders.items()}
+
+
+def run_lerobot(folder: Path, observation: dict, arguments: argparse.Namespace) -> Measured:
     with tempfile.TemporaryDirectory() as scratch:
         files = [f"{scratch}/input.npz", f"{scratch}/output.npz"]
-        np.savez(
-            files[0],
-            **observation["images"],
-            **{k: v for k, v in observation.items() if k != "images"},
-        )
-        script = Path(__file__).with_name("run_lerobot.py")
+        others = {key: value for key, value in observation.items() if key != "images"}
+        np.savez(files[0], **observation["images"], **others)
+        program = [arguments.lerobot_python, Path(__file__).with_name("run_lerobot.py")]
         subprocess.run(
-            [
-                arguments.lerobot_python,
-                script,
-                folder,
-                *files,
-                str(arguments.repeats),
-                arguments.device,
-            ],
+            [*program, folder, *files, str(arguments.repeats), arguments.device],
             env=os.environ | {"HF_HUB_OFFLINE": "1"},
             check=True,
         )
         result = dict(np.load(files[1]))
-    total = 1e3 * np.median(result["seconds"])
-    print(
-        f"LeRobot: {total:.1f} ms a chunk in predict_action_chunk alone; loaded in "
-        f"{result['load_seconds']:.0f} s; peak memory {result['peak_gib']:.2f} GiB"
-    )
-    return result["actions"], total
+    ms = list(1e3 * result["seconds"])
+    return Measured(result["actions"], ms, float(result["peak_gib"]), "predict_action_chunk alone")
+
+
+def compare(policy: str, arguments: argparse.Namespace) -> bool:
+    """Print each program against the last. Return whether all agree with LeRobot, if it ran."""
+    folder = full_size.write_checkpoint(policy, arguments.weights / policy, arguments.device)
+    observation = full_size.observation(policy)
+    if arguments.lerobot_python or arguments.beside or arguments.int8:
+        observation["noise"] = np.random.default_rng(0).standard_normal((50, 32), np.float32)
+    results = run_servers(folder, observation, arguments)
+    if arguments.lerobot_python:
+        results["LeRobot"] = run_lerobot(folder, observation, arguments)
+    errors, (last_name, last) = [], list(results.items())[-1]
+    for name, (actions, ms, peak_gib, details) in results.items():
+        print(
+            f"{policy}, {name}: {np.median(ms):.1f} ms a chunk ({min(ms):.1f} to {max(ms):.1f}); "
+            f"peak memory {peak_gib:.2f} GiB\n    {details}",
+            flush=True,
+        )
+        if name != last_name:
+            errors.append(relative_error(actions, last.actions))
+            print(
+                f"    {np.median(last.ms) / np.median(ms):.2f} times as fast as {last_name}; "
+                f"actions {errors[-1]:.1e} apart",
+                flush=True,
+            )
+    return not arguments.lerobot_python or all(error < AGREEMENT for error in errors)
 
 
 def matmul_gigaflops() -> float:
@@ -135,32 +141,23 @@ def matmul_gigaflops() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--policy", choices=["pi0", "pi05"], default="pi0")
+    parser.add_argument("--policy", choices=["pi0", "pi05"], nargs="+", default=["pi0"])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--robots", type=int, nargs="*", default=[], help="fleets to run at 50 Hz")
     parser.add_argument("--weights", type=Path, default=Path("build/full_size"))
-    parser.add_argument("--beside", type=Path, help="another checkout of pi0-serve")
+    parser.add_argument("--int8", action="store_true", help="also a server with --int8")
+    parser.add_argument("--beside", type=Path, help="also the server of another checkout")
     parser.add_argument("--lerobot-python", help="the Python of an environment with lerobot[pi]")
     parser.add_argument("server_flags", nargs="*", help="for pi0-serve, after --")
     arguments = parser.parse_args()
 
-    folder = arguments.weights / arguments.policy
-    full_size.write_checkpoint(arguments.policy, folder, arguments.device)
-    observation = full_size.observation(arguments.policy)
-    if arguments.lerobot_python or arguments.beside:
-        observation["noise"] = np.random.default_rng(0).standard_normal((50, 32), np.float32)
     if arguments.device == "cpu":
-        print(f"matrix products run at {matmul_gigaflops():.0f} GFLOP/s")
-    if arguments.beside:
-        ours, our_ms, _ = compare_checkouts(folder, observation, arguments)
-    else:
-        ours, our_ms, _ = run_ours(THIS_CHECKOUT, folder, observation, arguments)
-    if arguments.lerobot_python:
-        theirs, their_ms = run_lerobot(folder, observation, arguments)
-        error = relative_error(ours, theirs)
-        print(f"{their_ms / our_ms:.2f} times as fast; actions {error:.1e} apart, of {AGREEMENT}")
-        sys.exit(not error < AGREEMENT)
+        threads = torch.get_num_threads()
+        print(f"matrix products run at {matmul_gigaflops():.0f} GFLOP/s on {threads} threads")
+    agreed = [compare(policy, arguments) for policy in arguments.policy]
+    if not all(agreed):
+        sys.exit(f"some actions are more than {AGREEMENT} from LeRobot's")
 
 
 if __name__ == "__main__":

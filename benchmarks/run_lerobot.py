@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from lerobot.configs.policies import PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+from transformers.initialization import no_init_weights
 
 folder, input_file, output_file, repeats, device = sys.argv[1:]
 given = dict(np.load(input_file))
 
-started = time.perf_counter()
 config = PreTrainedConfig.from_pretrained(folder)
 config.device = device
-policy = get_policy_class(config.type).from_pretrained(folder, config=config)
-load_seconds = time.perf_counter() - started
+with no_init_weights():  # it spends minutes on random weights that the file then replaces
+    policy = get_policy_class(config.type).from_pretrained(folder, config=config)
 before, after = make_pre_post_processors(
     config,
     folder,
@@ -44,6 +44,5 @@ np.savez(
     output_file,
     actions=after(actions)[0].numpy(),
     seconds=seconds[1:],
-    load_seconds=load_seconds,
     peak_gib=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
 )
