@@ -28,13 +28,14 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/dev-installed .venv-lerobot/installed .venv-openpi/installed
+benchmark: .venv/dev-installed .venv-lerobot/installed .venv-openpi/installed .venv-openvino/installed
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.delay
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.loading
-	$(BIN)/python -m benchmarks.full_size_server --lerobot-python .venv-lerobot/bin/python
+	$(BIN)/python -m benchmarks.openvino_peer .venv-openvino/bin/python
+	$(BIN)/python -m benchmarks.full_size_server --int8 --lerobot-python .venv-lerobot/bin/python
 
 stubs: .venv-floor/installed
 	PATH="$(CURDIR)/$(FLOOR):$$PATH" python -m grpc_tools.protoc -Ipi0_proto=proto/pi0/v1 \
@@ -91,6 +92,11 @@ build/oldest-triton/installed: | $(BIN)/python
 .venv-openpi/installed: requirements/openpi.txt
 	$(PYTHON) -m venv .venv-openpi
 	.venv-openpi/bin/pip install --quiet --requirement requirements/openpi.txt
+	touch $@
+
+.venv-openvino/installed: requirements/openvino.txt
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install --quiet --requirement requirements/openvino.txt
 	touch $@
 
 .venv-lerobot/installed: requirements/lerobot.txt

@@ -63,6 +63,7 @@ def success():
     report("blank cameras", policy.run(seeds, cameras=blank_cameras))
     report("bfloat16", Lockstep(dtype=torch.bfloat16).run(seeds))
     report("FP8", Lockstep(dtype=torch.bfloat16, engine_options={"fp8": True}).run(seeds))
+    report("int8", Lockstep(dtype=torch.bfloat16, engine_options={"int8": True}).run(seeds))
 
 
 def links():

@@ -23,6 +23,7 @@ from pi0_model.engine.paths import paths
 from pi0_model.engine.startup import start_engine
 from pi0_model.errors import SetupError
 from testkit import reference
+from testkit.outliers import action_errors, with_outliers
 
 CPU = torch.device("cpu")
 pytestmark = needs_int8 = pytest.mark.skipif(
@@ -51,6 +52,26 @@ def test_rows_of_any_size_or_mean_keep_their_precision_and_a_bad_row_stays_bad(d
     actual, expected = linear(x.to(dtype), weight), x @ weight.T
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1))[[0, 1, 2, 4]].max() < 0.015
     assert not actual[3].any() and not actual[5:].isfinite().any()
+
+
+def test_rotation_keeps_outliers_from_coarsening_a_row(monkeypatch):
+    torch.manual_seed(0)
+    x, weight = torch.randn(16, 4096), torch.randn(256, 4096)
+    x[:, 7] = 30
+    error = reference.relative_error(linear(x, weight), x @ weight.T)
+    monkeypatch.setattr(products, "rotated", lambda x: x)
+    assert error < 0.02 and reference.relative_error(linear(x, weight), x @ weight.T) > 0.05
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_outliers_leave_every_action_dimension_near_bfloat16s_in_int8_and_fp8(case, cancelled):
+    checkpoint = reference.open_reference("lerobot_pi0")
+    errors = action_errors(
+        lambda: with_outliers(checkpoint.load_model(CPU, torch.bfloat16)[0], 32, cancelled),
+        checkpoint.recipe,
+        [case.prepare(checkpoint.transforms())],
+    )
+    assert all(0 < by_dimension.max() < 2e-2 for by_dimension in errors.values()), errors
 
 
 def test_a_server_says_that_it_is_on_and_stays_near_upstream(make_policy, serve, case):

@@ -49,7 +49,7 @@ def rounded(x: Tensor) -> Scaled:
 
 
 def packed(weight: Tensor) -> Packed:
-    values, scales = rounded(rotated(weight.float()))
+    values, scales = rounded(rotated(weight))
     signed = values.sub_(_ZERO).view(torch.int8)
     return Packed(torch.ops.onednn.qlinear_prepack(signed, [256, signed.shape[1]]), scales[:, 0])
 
