@@ -1,6 +1,6 @@
 """The robot's side of pi0-serve. It needs numpy, grpcio, protobuf and pillow, and no torch."""
 
-from pi0_client.client import AsyncPolicyClient, PolicyClient
+from pi0_client.client import AsyncPolicyClient, Observation, PolicyClient
 from pi0_client.control.loop import Statistics
 from pi0_client.controller import Controller
 from pi0_client.credentials import Credentials
@@ -25,6 +25,7 @@ __all__ = [
     "Description",
     "InferenceFailed",
     "InvalidObservation",
+    "Observation",
     "PolicyClient",
     "PolicyError",
     "PolicyTimeout",

@@ -3,19 +3,28 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import InvalidObservation, PolicyError, PolicyTimeout, ServerUnavailable
 from pi0_client.link.connection import Connection
+from pi0_client.wire.names import Joints
 from pi0_client.wire.replies import Chunk, Description, read_chunk
-from pi0_client.wire.requests import build_request, read_frames, read_state, set_randomness
+from pi0_client.wire.requests import (
+    build_request,
+    order_state,
+    read_frames,
+    read_state,
+    set_leftover,
+    set_randomness,
+)
+from pi0_proto import policy_pb2 as pb
 
 T = TypeVar("T")
 
@@ -23,6 +32,18 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 60.0
 _RETRY_SECONDS = 0.2
 _NO_TURN = "an earlier call on this client took all the time"
+
+
+class Observation(NamedTuple):
+    """`infer`'s arguments, as one item for `infer_many`."""
+
+    images: Mapping[str, Any]
+    state: Joints
+    prompt: str
+    noise: ArrayLike | None = None
+    seed: int | None = None
+    leftover: ArrayLike | None = None
+    delay_steps: int = 0
 
 
 class PolicyClient:
@@ -58,30 +79,51 @@ class PolicyClient:
     def infer(
         self,
         images: Mapping[str, Any],
-        state: ArrayLike,
+        state: Joints,
         prompt: str,
         *,
         noise: ArrayLike | None = None,
         seed: int | None = None,
+        leftover: ArrayLike | None = None,
+        delay_steps: int = 0,
         bgr: bool | None = None,
         timeout: float | None = None,
     ) -> Chunk:
-        frames, vector = read_frames(images), read_state(state)
-        bgr = self._bgr if bgr is None else bgr
+        """`leftover` is the last chunk's rows that are not executed yet, for this one to continue.
+        `delay_steps` of them will have been executed by the time that it arrives."""
+        observation = Observation(images, state, prompt, noise, seed, leftover, delay_steps)
         with self._connected(timeout) as (connection, deadline):
-            cameras = self._check_cameras(connection.description, frames)
-            request = build_request(
-                connection.description, frames, vector, prompt,
-                bgr=bgr, jpeg_quality=self._jpeg_quality,
-            )  # fmt: skip
-            set_randomness(request, noise, seed)
+            description = connection.description
+            request, cameras = self._build_request(description, observation, bgr)
             try:
                 response = connection.send(request).result(_left(deadline))
             except futures.TimeoutError:
                 raise PolicyTimeout(f"{self._address} sent no chunk in time") from None
-            chunk = read_chunk(response, connection.description)
+            chunk = read_chunk(response, description)
             self._cameras = cameras
         return chunk
+
+    def infer_many(
+        self, observations: Iterable[Observation], *, timeout: float | None = None
+    ) -> list[Chunk]:
+        """A chunk for each observation, such as one for each simulated environment.
+
+        The server computes them in batches. `timeout` is for each chunk after the one before it.
+        """
+        with self._connected(timeout) as (connection, _):
+            description, cameras = connection.description, set(self._cameras)
+
+            def requests() -> Iterator[pb.InferRequest]:
+                for observation in observations:
+                    request, sent = self._build_request(description, observation, None)
+                    cameras.update(sent)
+                    yield request
+
+            each_wait = _left(self._deadline(timeout))
+            with closing(connection.send_side_by_side(requests(), each_wait)) as responses:
+                chunks = [read_chunk(response, description) for response in responses]
+            self._cameras = cameras
+        return chunks
 
     def close(self) -> None:
         """Also ends a call that is waiting in another thread."""
@@ -94,6 +136,25 @@ class PolicyClient:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _build_request(
+        self, description: Description, observation: Observation, bgr: bool | None
+    ) -> tuple[pb.InferRequest, set[str]]:
+        """Also return the keys of its cameras."""
+        frames = read_frames(observation.images)
+        state = read_state(order_state(observation.state, description))
+        cameras = self._check_cameras(description, frames)
+        request = build_request(
+            description, frames, state, observation.prompt,
+            bgr=self._bgr if bgr is None else bgr, jpeg_quality=self._jpeg_quality,
+        )  # fmt: skip
+        set_randomness(request, observation.noise, observation.seed)
+        if observation.leftover is not None:
+            set_leftover(request, observation.leftover, observation.delay_steps)
+        return request, cameras
+
+    def _deadline(self, timeout: float | None) -> float:
+        return time.monotonic() + (self._timeout if timeout is None else timeout)
 
     def _check_cameras(self, description: Description, names: Collection[str]) -> set[str]:
         """The server checks this too, but it forgets when the connection breaks."""
@@ -110,7 +171,7 @@ class PolicyClient:
 
     @contextmanager
     def _connected(self, timeout: float | None) -> Iterator[tuple[Connection, float]]:
-        deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
+        deadline = self._deadline(timeout)
         if not self._turn.acquire(timeout=_left(deadline)):
             raise PolicyTimeout(_NO_TURN)
         try:
@@ -158,16 +219,26 @@ class AsyncPolicyClient:
     async def infer(
         self,
         images: Mapping[str, Any],
-        state: ArrayLike,
+        state: Joints,
         prompt: str,
         *,
         noise: ArrayLike | None = None,
         seed: int | None = None,
+        leftover: ArrayLike | None = None,
+        delay_steps: int = 0,
         bgr: bool | None = None,
         timeout: float | None = None,
     ) -> Chunk:
-        infer = partial(self._client.infer, noise=noise, seed=seed, bgr=bgr)
-        return await self._off_loop(partial(infer, images, state, prompt), timeout)
+        infer = partial(
+            self._client.infer, images, state, prompt,
+            noise=noise, seed=seed, leftover=leftover, delay_steps=delay_steps, bgr=bgr,
+        )  # fmt: skip
+        return await self._off_loop(infer, timeout)
+
+    async def infer_many(
+        self, observations: Iterable[Observation], *, timeout: float | None = None
+    ) -> list[Chunk]:
+        return await self._off_loop(partial(self._client.infer_many, observations), timeout)
 
     async def close(self) -> None:
         self._client.close()

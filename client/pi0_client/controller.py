@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 from numpy.typing import ArrayLike
 
@@ -17,7 +17,9 @@ from pi0_client.control.sensors import on_monotonic_clock
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import PolicyError, PolicyTimeout
 from pi0_client.link.link import Link
+from pi0_client.wire.names import Joints, by_name, check_action_names
 from pi0_client.wire.replies import Chunk, Description
+from pi0_client.wire.requests import order_state
 
 
 class Controller:
@@ -35,8 +37,9 @@ class Controller:
         replan_after: int | None = None,
         stop_and_wait: bool = False,
         rtc: bool = True,
-        limits: tuple[ArrayLike, ArrayLike] | None = None,
-        max_step: ArrayLike | None = None,
+        limits: tuple[Joints, Joints] | None = None,
+        max_step: Joints | None = None,
+        seed: int | None = None,
         max_sensor_age: float = 0.5,
         absent_cameras: Collection[str] = (),
         allow_other_hz: bool = False,
@@ -58,6 +61,7 @@ class Controller:
             rtc=rtc,
             limits=limits,
             max_step=max_step,
+            seed=seed,
             max_sensor_age=max_sensor_age,
             absent_cameras=frozenset(absent),
             allow_other_hz=allow_other_hz,
@@ -73,31 +77,61 @@ class Controller:
         # A Controller that is dropped without `close` gives up its thread and its replica too.
         self._stop_link = weakref.finalize(self, self._link.stop)
 
+    @overload
+    def step(
+        self, images: Mapping[str, Any], state: Mapping[str, float], prompt: str,
+        *, stamps: Mapping[str, float] | None = None,
+    ) -> dict[str, float] | None: ...  # fmt: skip
+
+    @overload
+    def step(
+        self, images: Mapping[str, Any], state: ArrayLike, prompt: str,
+        *, stamps: Mapping[str, float] | None = None,
+    ) -> Floats | None: ...  # fmt: skip
+
     def step(
         self,
         images: Mapping[str, Any],
-        state: ArrayLike,
+        state: Joints,
         prompt: str,
         *,
         stamps: Mapping[str, float] | None = None,
-    ) -> Floats | None:
-        """This tick's action, or None: then hold the robot, and do not repeat the last one."""
+    ) -> Floats | dict[str, float] | None:
+        """This tick's action, or None: then hold the robot, and do not repeat the last one.
+
+        The action is a dict by name if the state is.
+        """
         if not self._stop_link.alive:
             raise PolicyError("the controller is closed")
         loop, link, now = self._loop, self._link, time.monotonic()
         with self._stopping_on_error():
             status = link.status
             loop.begin_tick(now, prompt, status.description)
-            taken = [(loop.take(reply, now, state), reply.delay) for reply in link.take_replies()]
+            if (description := status.description) is None:
+                return loop.next_action(now, ())  # None, since no replica has taken the robot
+            vector = order_state(state, description)
+            if isinstance(state, Mapping):
+                check_action_names(description.action_names)
+            taken = [(loop.take(reply, now, vector), reply.delay) for reply in link.take_replies()]
             read_at = {} if stamps is None else on_monotonic_clock(stamps, now, time.time())
-            observation = Observation(images, state, prompt, read_at)
+            observation = Observation(images, vector, prompt, read_at)
             if status.address and (request := loop.next_request(now, observation)):
                 link.submit(request)
         for chunk, delay in taken:
             if chunk and self._on_chunk:
                 self._on_chunk(chunk, delay.total)
         with self._stopping_on_error():
-            return loop.next_action(now, state)
+            action = loop.next_action(now, vector)
+        if action is not None and isinstance(state, Mapping):
+            return by_name(action, description.action_names)
+        return action
+
+    def pending(self) -> Floats:
+        """[steps, action_dim]: what is planned after the action that `step` has just given.
+
+        It ends before the first action that would break `limits` or `max_step`.
+        """
+        return self._loop.pending()
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         """Block until another `step` is worth calling: before the first, or after a None."""

@@ -71,3 +71,16 @@ def test_the_documented_lerobot_loop_moves_a_robot(server):
         "127.0.0.1:50051", server.address
     )
     assert run(f"{ROBOT}{LEROBOT_ROBOT}{loop}print(np.shape(robot.sent))") == "(30, 14)\n"
+
+
+def test_many_observations_with_matrices(server):
+    script = f"""{ROBOT}
+from pi0_client import Observation, PolicyClient
+
+noise = np.linspace(-1, 1, 50 * 32).reshape(50, 32)
+with PolicyClient("{server.address}") as client:
+    alone = client.infer(robot.frames(), robot.joints(), "go", noise=noise)
+    many = client.infer_many([Observation(robot.frames(), robot.joints(), "go", noise)] * 3)
+print(*(np.allclose(chunk.actions, alone.actions, atol=1e-3) for chunk in many))
+"""
+    assert run(script) == "True True True\n"

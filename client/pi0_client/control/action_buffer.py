@@ -112,6 +112,9 @@ class ActionBuffer:
     def peek(self) -> Floats | None:
         return self._chunk[self._row].copy() if len(self) else None
 
+    def pending(self) -> Floats:
+        return self._chunk[self._row :].copy()
+
     def advance(self) -> None:
         self._row += 1
         self._row_time += 1 / self._hz

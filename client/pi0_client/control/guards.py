@@ -1,12 +1,13 @@
 """The robot's own bounds on its actions. A breach raises; nothing is clamped."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from pi0_client.control.continuity import Floats
 from pi0_client.errors import UnsafeAction
+from pi0_client.wire.names import Joints, in_order
 from pi0_client.wire.replies import Description
 from pi0_client.wire.requests import read_state
 
@@ -14,14 +15,18 @@ _SAME_RANGE = 0.6  # the overlap of two ranges, as a share of both together
 
 
 class Guards:
-    def __init__(self, limits: tuple[ArrayLike, ArrayLike] | None, max_step: ArrayLike | None):
+    def __init__(self, limits: tuple[Joints, Joints] | None, max_step: Joints | None):
         self._is_on = limits is not None or max_step is not None
-        if limits is not None and len(limits) != 2:
+        if limits is not None and (len(limits) != 2 or isinstance(limits, Mapping)):
             raise ValueError("limits must be a pair: (low, high)")
         low, high = (-np.inf, np.inf) if limits is None else limits
-        self._low, self._high = _bound(low, "limits"), _bound(high, "limits")
-        self._max_step = _bound(np.inf if max_step is None else max_step, "max_step")
-        if not (np.all(self._low <= self._high) and np.all(self._max_step >= 0)):
+        self._low, self._high = _Bound(low, "limits"), _Bound(high, "limits")
+        self._max_step = _Bound(np.inf if max_step is None else max_step, "max_step")
+        # Limits by name may differ in their order. If those cross, no action passes.
+        is_named = self._low.names or self._high.names
+        if np.any(self._max_step.values < 0) or (
+            not is_named and np.any(self._low.values > self._high.values)
+        ):
             raise ValueError("limits must be (low, high), and max_step must not be negative")
         self._last_action: Floats | None = None
 
@@ -34,13 +39,7 @@ class Guards:
     ) -> None:
         if not self._is_on:
             return
-        for bound in (self._low, self._high, self._max_step):
-            if bound.ndim and bound.shape != action.shape:
-                raise UnsafeAction(
-                    f"limits and max_step need one value, or one for each of the {len(action)} "
-                    f"in an action, not {len(bound)}"
-                )
-        low, high, max_step, _ = np.broadcast_arrays(self._low, self._high, self._max_step, action)
+        low, high, max_step = self._for_each_joint(description)
         names = description.action_names or [f"joint {i}" for i in range(len(action))]
         for i in np.flatnonzero((action < low) | (action > high)):
             raise UnsafeAction(
@@ -58,12 +57,39 @@ class Guards:
             )
         self._last_action = action.copy()
 
+    def safe_start(self, actions: Floats, description: Description) -> Floats:
+        """The rows that `check` would pass, one after another, from the last that it passed."""
+        if self._last_action is None:
+            return actions
+        low, high, max_step = self._for_each_joint(description)
+        steps = np.abs(np.diff(actions, axis=0, prepend=self._last_action[None]))
+        is_safe = ((low <= actions) & (actions <= high) & (steps <= max_step)).all(axis=1)
+        return actions if is_safe.all() else actions[: is_safe.argmin()]
 
-def _bound(values: ArrayLike, name: str) -> NDArray[Any]:
-    bound = np.array(values, np.float32)
-    if bound.ndim > 1 or np.isnan(bound).any():
-        raise ValueError(f"{name} takes a number, or one for each joint")
-    return bound
+    def _for_each_joint(self, description: Description) -> list[Floats]:
+        return [b.for_each_joint(description) for b in (self._low, self._high, self._max_step)]
+
+
+class _Bound:
+    def __init__(self, values: Joints, option: str) -> None:
+        self._option = option
+        self.names = tuple(values) if isinstance(values, Mapping) else None
+        self.values = np.array(
+            list(values.values()) if isinstance(values, Mapping) else values, np.float32
+        )
+        if self.values.ndim > 1 or np.isnan(self.values).any():
+            raise ValueError(f"{option} takes a number, or one for each joint")
+
+    def for_each_joint(self, description: Description) -> Floats:
+        if self.names is not None:
+            named = dict(zip(self.names, self.values, strict=True))
+            return np.array(in_order(named, description.action_names, self._option))
+        if self.values.ndim and len(self.values) != description.action_dim:
+            raise UnsafeAction(
+                f"limits and max_step need one value, or one for each of the "
+                f"{description.action_dim} in an action, not {len(self.values)}"
+            )
+        return np.broadcast_to(self.values, description.action_dim)
 
 
 def _position_joints(description: Description) -> list[int]:

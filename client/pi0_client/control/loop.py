@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from pi0_client.control.action_buffer import ActionBuffer, Delay, Ticket
@@ -66,12 +67,18 @@ class Request(NamedTuple):
     frames: Frames
     prompt: str
     starved_ticks: int  # since the robot started
+    seed: int | None = None
 
 
 class Reply(NamedTuple):
     request: Request
     outcome: Chunk | Exception
     delay: Delay = Delay(0.0)
+
+
+def chunk_seed(seed: int, *place: int) -> int:
+    """From a chunk's place in a run, so that a retry or a lost reply shifts no later chunk."""
+    return int(np.random.SeedSequence(seed, spawn_key=place).generate_state(1, np.uint64)[0])
 
 
 class ControlLoop:
@@ -90,6 +97,7 @@ class ControlLoop:
         self._is_at_rest = True
         self._setback: str | None = None  # the latest reason for having no actions
         self._counts = Statistics()
+        self._episode_steps = 0
         self.episode = 0
 
     @property
@@ -111,8 +119,15 @@ class ControlLoop:
     def awaits_chunk(self) -> bool:
         return self._buffer is not None and self._buffer.ticket is not None
 
+    def pending(self) -> Floats:
+        """The actions that follow the last one handed out, as far as the guards would pass them."""
+        buffer, description = self._buffer, self._description
+        if not buffer or description is None or self._is_at_rest:
+            return np.empty((0, description.action_dim if description else 0), np.float32)
+        return self._guards.safe_start(buffer.pending(), description)
+
     def reset(self, now: float) -> None:
-        self.episode, self._reset_at = self.episode + 1, now
+        self.episode, self._reset_at, self._episode_steps = self.episode + 1, now, 0
         self._guards.forget()
         self._frozen.new_episode()
         self._drop_actions("reset() was called")
@@ -185,7 +200,10 @@ class ControlLoop:
             self._frozen.check(shown, has_changed, buffer.executed, state, buffer.continuity)
         self._counts.requests += 1
         ticket = buffer.issue(now, state)
-        return Request(ticket, self.episode, frames, observation.prompt, self._counts.starved_ticks)
+        starved, seed = self._counts.starved_ticks, options.seed
+        if seed is not None:
+            seed = chunk_seed(seed, self.episode, self._episode_steps)
+        return Request(ticket, self.episode, frames, observation.prompt, starved, seed)
 
     def next_action(self, now: float, state: ArrayLike) -> Floats | None:
         buffer, description, counts = self._buffer, self._description, self._counts
@@ -200,6 +218,7 @@ class ControlLoop:
             return self._no_action(f"step() is called faster than hz={self._options.hz:g}")
         self._guards.check(action, state, description, self._is_at_rest)
         buffer.advance()
+        self._episode_steps += 1
         if not self._options.stop_and_wait:
             self._pace.record_action(now)
         self._is_at_rest, counts.problem = False, None

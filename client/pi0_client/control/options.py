@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
-from numpy.typing import ArrayLike
-
+from pi0_client.wire.names import Joints
 from pi0_client.wire.replies import Description
 
 
@@ -19,8 +19,9 @@ class Options:
     allow_checkpoint_change: bool = False
     allow_frozen_cameras: bool = False
     max_sensor_age: float = 0.5
-    limits: tuple[ArrayLike, ArrayLike] | None = None
-    max_step: ArrayLike | None = None
+    limits: tuple[Joints, Joints] | None = None
+    max_step: Joints | None = None
+    seed: int | None = None
     bgr: bool = False
     jpeg_quality: int | None = None
     compress: bool = True
@@ -32,6 +33,8 @@ class Options:
             raise ValueError(f"replan_after must be at least 1, not {self.replan_after}")
         if not self.max_sensor_age > 0:
             raise ValueError(f"max_sensor_age must be positive, not {self.max_sensor_age}")
+        if self.seed is not None and not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise ValueError(f"seed must be an integer of 0 or more, not {self.seed!r}")
 
     def steps_between_requests(self, description: Description) -> int:
         horizon, steps = description.horizon, description.n_action_steps

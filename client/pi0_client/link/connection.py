@@ -6,6 +6,8 @@ import os
 import queue
 import threading
 import time
+from collections import deque
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeAlias
 
@@ -15,6 +17,7 @@ from pi0_client.credentials import Credentials
 from pi0_client.errors import (
     InvalidObservation,
     PolicyError,
+    PolicyTimeout,
     ServerFull,
     ServerUnavailable,
     Unauthorized,
@@ -23,6 +26,8 @@ from pi0_client.wire.replies import read_description
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import PolicyServiceStub
 
+_INFER = "/pi0.v1.PolicyService/Infer"
+_MOST_SIDE_BY_SIDE = 32  # enough to fill the next batch while one runs
 _CHANNEL_OPTIONS = (
     # A socket of its own: no queueing behind another robot's frames, and no inherited back-off.
     ("grpc.use_local_subchannel_pool", 1),
@@ -67,6 +72,7 @@ class Connection:
         self.quickest_round_trip = math.inf  # in seconds, less the server's own time
         self._events = events
         self._round_trip_ms, metadata = 0.0, credentials.metadata()
+        self._metadata = metadata
         options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
         if name and _bypasses_proxy(name):
             options.append(("grpc.enable_http_proxy", 0))
@@ -88,9 +94,7 @@ class Connection:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         # The stub would serialise each request again, after `post` has, to learn its size.
         infer: grpc.StreamStreamMultiCallable[bytes, pb.InferResponse] = (
-            self._channel.stream_stream(
-                "/pi0.v1.PolicyService/Infer", None, pb.InferResponse.FromString
-            )
+            self._channel.stream_stream(_INFER, None, self._deliver)
         )
         self._responses = infer(iter(self._outbox.get, None), metadata=metadata)
         threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
@@ -104,15 +108,40 @@ class Connection:
         """Give the request its id, and queue it. Return its size in bytes."""
         request.request_id = next(self._ids)
         request.report.round_trip_ms, self._round_trip_ms = self._round_trip_ms, 0.0
-        message = request.SerializeToString()
-        if len(message) > (limit := self.description.max_message_bytes):
-            raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
+        message = self._serialize(request)
         with self._lock:
             if self.broken:
                 raise self.broken
             self._waiting[request.request_id] = reply, time.monotonic()
             self._outbox.put(message)
         return len(message)
+
+    def send_side_by_side(
+        self, requests: Iterable[pb.InferRequest], timeout: float
+    ) -> Generator[pb.InferResponse, None, None]:
+        """The responses in order, each within `timeout` of the last.
+
+        On one stream they would supersede each other, so each gets a short stream of its own. To
+        gRPC that is a unary call, and all of those share one thread.
+        """
+        infer: grpc.UnaryUnaryMultiCallable[bytes, pb.InferResponse] = self._channel.unary_unary(
+            _INFER, None, pb.InferResponse.FromString
+        )
+        calls: deque[grpc.Future[pb.InferResponse]] = deque()
+        try:
+            for request in requests:
+                message = self._serialize(request)
+                with self._lock:
+                    if self.broken:
+                        raise self.broken
+                    calls.append(infer.future(message, metadata=self._metadata))
+                if len(calls) == _MOST_SIDE_BY_SIDE:
+                    yield self._await_first(calls, timeout)
+            while calls:
+                yield self._await_first(calls, timeout)
+        finally:
+            for call in calls:
+                call.cancel()
 
     def close(self, reason: PolicyError | None = None) -> None:
         with self._lock:
@@ -133,18 +162,20 @@ class Connection:
         reason: PolicyError = ServerUnavailable(f"{self.address} ended the stream")
         try:
             for response in self._responses:
-                # Behind a proxy, Describe and Infer can reach different servers.
-                fingerprint = response.chunk.fingerprint or response.joined.fingerprint
-                if fingerprint and fingerprint != self.description.fingerprint:
-                    reason = ServerUnavailable(f"{self.address} changed its checkpoint")
+                if changed := self._changed_checkpoint(response):
+                    reason = changed
                     break
-                self._deliver(response, time.monotonic())
         except grpc.RpcError as error:
             reason = self._failure(error)
         finally:
             self.close(reason)
 
-    def _deliver(self, response: pb.InferResponse, now: float) -> None:
+    def _deliver(self, message: bytes) -> pb.InferResponse:
+        """gRPC calls this to parse a response, on the thread that read it. So a response goes
+        straight to whoever waits for it, and `_receive` only asks for the next."""
+        response, now = pb.InferResponse.FromString(message), time.monotonic()
+        if self._changed_checkpoint(response):
+            return response
         self.is_draining |= response.notice == pb.NOTICE_DRAINING
         with self._lock:
             reply, sent_at = self._waiting.pop(response.request_id, (None, -math.inf))
@@ -156,6 +187,35 @@ class Connection:
             reply.set_result(response)
         if self._events:
             self._events.put(Heard(self, response, now))
+        return response
+
+    def _await_first(
+        self, calls: "deque[grpc.Future[pb.InferResponse]]", timeout: float
+    ) -> pb.InferResponse:
+        try:
+            response = calls[0].result(timeout)
+        except grpc.FutureTimeoutError:
+            raise PolicyTimeout(f"{self.address} sent no chunk in time") from None
+        except grpc.RpcError as error:
+            raise self.broken or self._failure(error) from None
+        calls.popleft()
+        if changed := self._changed_checkpoint(response):
+            self.close(changed)
+            raise changed
+        return response
+
+    def _serialize(self, request: pb.InferRequest) -> bytes:
+        message = request.SerializeToString()
+        if len(message) > (limit := self.description.max_message_bytes):
+            raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
+        return message
+
+    def _changed_checkpoint(self, response: pb.InferResponse) -> PolicyError | None:
+        """Behind a proxy, Describe and Infer can reach different servers."""
+        fingerprint = response.chunk.fingerprint or response.joined.fingerprint
+        if fingerprint and fingerprint != self.description.fingerprint:
+            return ServerUnavailable(f"{self.address} changed its checkpoint")
+        return None
 
     def _failure(self, error: grpc.RpcError) -> PolicyError:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:

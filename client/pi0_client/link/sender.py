@@ -12,7 +12,7 @@ from pi0_client.errors import PolicyError
 from pi0_client.link.compression import Compression
 from pi0_client.link.connection import Connection, Heard
 from pi0_client.wire.replies import Chunk, Description, read_chunk
-from pi0_client.wire.requests import build_request, read_frames, write_matrix
+from pi0_client.wire.requests import build_request, read_frames, set_leftover, set_randomness
 from pi0_proto import policy_pb2 as pb
 
 # One in the engine, one in its queue and one on the way. More would only fill a slow link.
@@ -111,6 +111,6 @@ def encode(
         bgr=options.bgr, jpeg_quality=jpeg_quality,
     )  # fmt: skip
     if options.rtc and len(ticket.leftover):
-        write_matrix(message.leftover.actions, ticket.leftover)
-        message.leftover.delay_steps = ticket.delay_steps
+        set_leftover(message, ticket.leftover, ticket.delay_steps)
+    set_randomness(message, None, request.seed)
     return message

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pi0_client.errors import InferenceFailed, InvalidObservation, ServerBusy, Superseded
+from pi0_client.wire.matrices import read_values
+from pi0_client.wire.names import by_name
 from pi0_proto import policy_pb2 as pb
 
 
@@ -55,6 +57,12 @@ class Description:
     state_ranges: Ranges | None
     action_ranges: Ranges | None
 
+    @property
+    def state_keys(self) -> tuple[str, ...]:
+        """The keys of a state that is a dict. LeRobot's checkpoints name only their actions, and
+        its robots report the joints that they command, in the same order."""
+        return self.state_names or (self.action_names if self.state_dim == self.action_dim else ())
+
 
 @dataclass(frozen=True)
 class Timings:
@@ -80,6 +88,11 @@ class Chunk:
     zero_filled: bool = False  # see the recipe's zero_fill_short_chunks
     far_state: tuple[int, ...] = ()  # the joints that were far from the training data
     continued_steps: int = 0  # the first rows, which were made to follow the leftover
+    action_names: tuple[str, ...] = ()
+
+    @property
+    def named_actions(self) -> list[dict[str, float]]:
+        return [by_name(action, self.action_names) for action in self.actions]
 
 
 _TIMINGS = attrgetter(*(field.name for field in fields(Timings)))
@@ -118,7 +131,7 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
     if not response.HasField("chunk"):
         raise InferenceFailed(response.error.message or "the server sent no chunk")
     chunk, shape = response.chunk, (description.horizon, description.action_dim)
-    actions = np.array(chunk.actions.values, np.float32)
+    actions = read_values(chunk.actions)
     if actions.size != shape[0] * shape[1] or not np.isfinite(actions).all():
         raise InferenceFailed(f"the server's chunk is not {shape} finite values")
     return Chunk(
@@ -129,6 +142,7 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
         chunk.zero_filled,
         tuple(chunk.far_state),
         chunk.continued_steps,
+        description.action_names,
     )
 
 

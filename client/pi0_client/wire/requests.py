@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from pi0_client.errors import InvalidObservation
 from pi0_client.frames import as_array, as_pixels, packed, resize, side_by_side
+from pi0_client.wire.matrices import write_matrix
+from pi0_client.wire.names import Joints, in_order
 from pi0_client.wire.replies import Description
 from pi0_proto import policy_pb2 as pb
 
@@ -33,9 +35,10 @@ def read_state(state: ArrayLike) -> NDArray[np.float32]:
         return array.astype(np.float32)
 
 
-def write_matrix(message: pb.Matrix, values: NDArray[Any]) -> None:
-    message.rows, message.columns = values.shape
-    message.values.extend(values.ravel().tolist())
+def order_state(state: Joints, description: Description) -> ArrayLike:
+    if isinstance(state, Mapping):
+        return in_order(state, description.state_keys, "the state")
+    return state
 
 
 def build_request(
@@ -79,6 +82,20 @@ def set_randomness(request: pb.InferRequest, noise: ArrayLike | None, seed: int 
         if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
             raise InvalidObservation(f"the seed must be an integer in 0..2**64 - 1, not {seed!r}")
         request.seed = int(seed)
+
+
+def set_leftover(request: pb.InferRequest, leftover: ArrayLike, delay_steps: int) -> None:
+    array = as_array(leftover, "the leftover")
+    if array.ndim != 2:
+        raise InvalidObservation(f"the leftover has shape {array.shape}, not (steps, action_dim)")
+    if not isinstance(delay_steps, Integral) or not 0 <= delay_steps <= len(array):
+        raise InvalidObservation(
+            f"delay_steps must be an integer from 0 to the leftover's {len(array)} rows, not "
+            f"{delay_steps!r}"
+        )
+    if len(array):
+        write_matrix(request.leftover.actions, array)
+        request.leftover.delay_steps = delay_steps
 
 
 def write_frame(

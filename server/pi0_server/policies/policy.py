@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pi0_client.wire.requests import write_matrix
+from pi0_client.wire.matrices import write_matrix
 from pi0_model.engine.interface import Runner
 from pi0_model.transforms import Transforms
 from pi0_model.transforms.prompts import MAX_PROMPT_BYTES

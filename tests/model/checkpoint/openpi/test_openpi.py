@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from pi0_client.wire.requests import write_matrix
+from pi0_client.wire.matrices import write_matrix
 from pi0_model.checkpoint import norm_stats
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.checkpoint.openpi import jax_names

@@ -1,0 +1,40 @@
+"""Joints by name, which the wire has by position."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pi0_client.errors import InvalidObservation
+
+Joints: TypeAlias = ArrayLike | Mapping[str, float]  # in the checkpoint's order, or by name
+
+
+def in_order(values: Mapping[str, Any], names: Sequence[str], what: str) -> list[Any]:
+    if not names or len(set(names)) < len(names):
+        raise InvalidObservation(
+            f"{what} is a dict, but the checkpoint does not give each joint a name of its own. "
+            "Set state_names and action_names in the server's recipe, or pass a vector"
+        )
+    missing = [name for name in names if name not in values]
+    unknown = [name for name in values if name not in names]
+    if missing or unknown:
+        faults = [f"lacks {missing}"] * bool(missing) + [f"has unknown {unknown}"] * bool(unknown)
+        raise InvalidObservation(
+            f"{what} {' and '.join(faults)}; the checkpoint's joints are {list(names)}"
+        )
+    return [values[name] for name in names]
+
+
+def by_name(action: NDArray[np.float32], names: Sequence[str]) -> dict[str, float]:
+    check_action_names(names)
+    return dict(zip(names, action.tolist(), strict=True))
+
+
+def check_action_names(names: Sequence[str]) -> None:
+    if not names or len(set(names)) < len(names):
+        raise InvalidObservation(
+            "the checkpoint does not give each value of an action a name of its own. Set "
+            "action_names in the server's recipe, or use vectors"
+        )
