@@ -2,6 +2,7 @@
 
     python -m benchmarks.soak [SECONDS]
 
+Some robots are on poor links, and careless clients ask flat out beside them.
 The engine is modelled: its actions are a ramp from the state that was sent, so each one shows
 whose it is and which step it is for. Two replicas are killed in turn. The third never is, so that
 its memory, threads and descriptors can be watched. It exits with 1 on a wrong action or growth.
@@ -10,15 +11,16 @@ its memory, threads and descriptors can be watched. It exits with 1 on a wrong a
 import contextlib
 import itertools
 import logging
+import multiprocessing
 import os
 import random
-import re
 import socket
 import sys
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -28,13 +30,19 @@ from websockets import WebSocketException
 from websockets.sync.client import connect
 
 from pi0_client import Controller, InvalidObservation, PolicyClient, PolicyError
+from pi0_client.commands.relay import Faults, Relay
 from pi0_proto import policy_pb2 as pb
-from testkit import modelled, wire
-from testkit.server_process import ServerProcess
+from testkit import careless, modelled, wire
+from testkit.server_process import ServerProcess, process_status
 
-HZ, ROBOTS, KILL_EVERY = 50, 14, 15
+HZ, ROBOTS, KILL_EVERY = 50, 8, 15
+POOR_LINKS = {  # each has two more robots
+    "jitter": Faults(jitter=(0.005, 0.15)),
+    "stalls": Faults(late_share=0.2, late_by=(0.3, 1)),
+    "10 Mbit/s": Faults(megabits=10),
+}
 FRAME = np.zeros((224, 224, 3), np.uint8)
-IMAGES = dict.fromkeys(("cam_high", "cam_left_wrist", "cam_right_wrist"), FRAME)
+IMAGES = dict.fromkeys(careless.CAMERAS, FRAME)
 GROWTH_LIMITS = {"MiB": 24, "threads": 6, "descriptors": 8}
 
 counts, identities, stop = Counter(), itertools.count(1), threading.Event()
@@ -48,7 +56,7 @@ def check(kind, is_right):
     counts[kind if is_right else f"WRONG {kind}"] += 1
 
 
-def moving_robot(addresses, chance):
+def moving_robot(addresses, chance, link="a clean link"):
     """Each action must be this robot's, and for exactly the step that it has reached."""
     identity, step = next(identities), 0
     with Controller(addresses, HZ) as policy:
@@ -61,11 +69,11 @@ def moving_robot(addresses, chance):
             with contextlib.suppress(InvalidObservation):
                 state = state_of(identity, np.nan if luck > 0.99 else step)
                 if (action := policy.step(IMAGES, state, "go")) is not None:
-                    check("actions", (action[0], action[1]) == (step, identity))
+                    check(f"actions on {link}", (action[0], action[1]) == (step, identity))
                     step += 1
             if stop.wait(1 / HZ):
                 break
-        counts["starved ticks"] += policy.statistics.starved_ticks
+        counts[f"starved ticks on {link}"] += policy.statistics.starved_ticks
         counts["moves"] += policy.statistics.moves
     counts["robots"] += 1
 
@@ -99,6 +107,29 @@ def rude_stream(addresses, chance):
     stop.wait(1)
 
 
+def careless_client(addresses, chance, kind):
+    with contextlib.suppress(grpc.RpcError):
+        responses = careless.keep_asking(chance.choice(addresses), kind)
+        for response in itertools.islice(responses, chance.randint(1, 12)):
+            if response.error.code == pb.ERROR_CODE_BUSY:
+                counts["busy"] += 1
+            else:
+                is_its_own = wire.actions_of(response)[0, 1] == response.request_id
+                check(f"chunks with {kind}", is_its_own)
+    stop.wait(1)
+
+
+def wasteful_caller(addresses, chance):
+    """It opens connections and says little, and sends a large message that is no request."""
+    address = chance.choice(addresses)
+    with contextlib.suppress(OSError, grpc.RpcError), contextlib.ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(address.split(":"), 5)).sendall(b"P")
+        stream = stack.enter_context(wire.open_stream(address))
+        check("refusals", stream.ask(bytes(20 * 2**20)).HasField("error"))
+    stop.wait(10)
+
+
 def openpi_robot(urls, chance):
     frame = {b"__ndarray__": True, b"data": FRAME.tobytes(), b"dtype": "|u1", b"shape": FRAME.shape}
     with contextlib.suppress(OSError, WebSocketException), connect(chance.choice(urls)) as link:
@@ -119,10 +150,18 @@ def keep_doing(behaviour, places, seed):
         behaviour(places, chance)
 
 
+def be_careless(addresses, seconds):
+    """In a process of its own, so that its large messages do not count as the robots' memory."""
+    behaviours = [wasteful_caller, *(partial(careless_client, kind=k) for k in careless.KINDS)]
+    threading.Timer(seconds, stop.set).start()
+    with ThreadPoolExecutor(len(behaviours)) as threads:
+        list(threads.map(keep_doing, behaviours, itertools.repeat(addresses), itertools.count()))
+    return counts
+
+
 def usage(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    kibibytes, threads = (int(re.search(rf"{n}:\s*(\d+)", status)[1]) for n in ("VmRSS", "Threads"))
-    return kibibytes / 1024, threads, len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    return process_status(pid, "VmRSS") / 1024, process_status(pid, "Threads"), descriptors
 
 
 def start(*ports):
@@ -137,6 +176,11 @@ def main(seconds):
         urls = [replica.wait_for(r"ws://\S+")[0] for replica in replicas]
         kinds = [(moving_robot, addresses)] * ROBOTS
         kinds += [(impatient_client, addresses), (rude_stream, addresses), (openpi_robot, urls)]
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        careless_counts = stack.enter_context(process).submit(be_careless, addresses, seconds)
+        for link, faults in POOR_LINKS.items():
+            relay = stack.enter_context(Relay(addresses, faults))
+            kinds += [(partial(moving_robot, link=link), relay.addresses)] * 2
         threads = stack.enter_context(ThreadPoolExecutor(len(kinds)))
         stack.callback(stop.set)
         jobs = [threads.submit(keep_doing, *kind, seed) for seed, kind in enumerate(kinds)]
@@ -156,8 +200,10 @@ def main(seconds):
             counts["kills"] += 1
     for job in jobs:
         job.result()
+    counts.update(careless_counts.result())
     print(dict(counts))
-    failed = any(kind.startswith("WRONG") for kind in counts) or not counts["actions"]
+    failed = any(kind.startswith("WRONG") for kind in counts)
+    failed |= not all(counts[f"actions on {link}"] for link in ("a clean link", *POOR_LINKS))
     for name, rows in samples.items():
         _, early, *_, late = (np.median(part, axis=0) for part in np.array_split(rows, 5))
         for (unit, limit), before, after in zip(GROWTH_LIMITS.items(), early, late, strict=True):
