@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import ssl
 import subprocess
 import urllib.error
@@ -179,7 +180,7 @@ def test_with_every_option_the_container_starts_and_its_probes_pass(cluster, tmp
     flags = [image.under(tmp_path, argument) for argument in container["args"]]
     variables = image.environment(tmp_path) | {e["name"]: e["value"] for e in container["env"]}
     checked = subprocess.check_output([*COMMAND, *flags, "--check"], env=variables, cwd=tmp_path)
-    assert b"num_steps                4 " in checked
+    assert re.search(rb"num_steps +4 ", checked)
 
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     defaults = Settings(checkpoint="any")
