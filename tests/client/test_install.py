@@ -47,7 +47,7 @@ EXAMPLES = [
 ]
 
 
-@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("index", range(len(EXAMPLES)))
 def test_the_documented_examples_move_a_robot(server, index):
     example = EXAMPLES[index].replace("127.0.0.1:50051", server.address)
     values = run(f"{ROBOT}\n{example}\nprint(*robot.sent[-1])").splitlines()[-1].split()
