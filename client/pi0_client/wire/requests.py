@@ -28,7 +28,7 @@ def read_frames(images: Mapping[str, Any]) -> dict[str, NDArray[np.uint8]]:
 
 
 def read_state(state: ArrayLike) -> NDArray[np.float32]:
-    array = as_array(state, "the state")
+    array = as_array(() if state is None else state, "the state")  # some policies read none
     if array.ndim != 1:
         raise InvalidObservation(f"the state must be one vector, but has shape {array.shape}")
     with np.errstate(over="ignore"):  # the server refuses the infinity
