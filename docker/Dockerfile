@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f docker/Dockerfile -t pi0-serve:0.2.0 .
+# From the repository's root: docker build -f docker/Dockerfile -t pi0-serve:0.3.0 .
 # CUDA comes in torch's wheels, so the host needs only NVIDIA's driver and container toolkit.
 FROM python:3.12-slim-bookworm AS build
 RUN python -m venv /opt/pi0

@@ -3,7 +3,7 @@ name: pi0-serve
 
 services:
   server:
-    image: pi0-serve:0.2.0
+    image: pi0-serve:0.3.0
     build: {context: .., dockerfile: docker/Dockerfile}
     pull_policy: build
     # The first start makes a token, which the volume then keeps.
@@ -32,7 +32,7 @@ services:
   # Made-up robots, to fill the dashboards.
   robots:
     profiles: [robots]
-    image: pi0-serve:0.2.0
+    image: pi0-serve:0.3.0
     pull_policy: never
     entrypoint: [pi0-load, "server:50051", --token-file, /cache/tokens, --robots, "4", --seconds, "600"]
     volumes: ["cache:/cache:ro"]

@@ -90,16 +90,22 @@ def resize(pixels: NDArray[np.uint8], side: int, rule: str = "bilinear") -> NDAr
     if shape == pixels.shape[:2]:
         return pixels
     if rule == "pillow_bilinear":
-        from PIL import Image  # slow to import, and not every checkpoint needs it
-
-        return np.asarray(
-            Image.fromarray(packed(pixels)).resize(shape[::-1], Image.Resampling.BILINEAR)
-        )
+        return _resize_with_pillow(pixels, shape)
     used, above, below, down, left, right, across = _sampling(*pixels.shape[:2], *shape)
     # Only the sampled pixels become floats, so the cost hardly grows with the frame.
-    rows = pixels[used].reshape(len(used), -1)
+    rows = packed(pixels[used]).reshape(len(used), -1)
     rows = _blend(rows.take(left, 1), rows.take(right, 1), across)
     return _blend(rows[above], rows[below], down).reshape(*shape, 3)
+
+
+def _resize_with_pillow(pixels: NDArray[np.uint8], shape: tuple[int, int]) -> NDArray[np.uint8]:
+    from PIL import Image  # slow to import, and not every checkpoint needs it
+
+    if pixels[..., 0].flags.c_contiguous:  # channels first: Pillow interleaves them quickest
+        image = Image.merge("RGB", [Image.fromarray(pixels[..., colour]) for colour in range(3)])
+    else:
+        image = Image.fromarray(packed(pixels))
+    return np.asarray(image.resize(shape[::-1], Image.Resampling.BILINEAR))
 
 
 @lru_cache(16)

@@ -146,6 +146,13 @@ def test_resizing_is_torchs_bilinear(height, width):
     np.testing.assert_allclose(resize(frame, 224), expected[0].permute(1, 2, 0), atol=1e-3)
 
 
+@pytest.mark.parametrize("rule", ["bilinear", "pillow_bilinear"])
+def test_channels_first_resize_to_the_same_pixels(rule):
+    planes = np.random.default_rng(0).integers(0, 256, (3, 300, 400), np.uint8)
+    frame = planes.transpose(1, 2, 0)
+    np.testing.assert_array_equal(resize(frame, 224, rule), resize(frame.copy(), 224, rule))
+
+
 def test_a_frame_that_fits_to_223_is_not_resized_twice(server, client, case):
     tall = dataclasses.replace(
         case,

@@ -119,7 +119,8 @@ def _read_matrix(matrix: pb.Matrix, what: str) -> Floats:
 def _read_frame(frame: pb.Frame, array: NDArray[Any] | None, recipe: Recipe) -> NDArray[Any]:
     what, side = f"the frame of camera {frame.camera!r}", recipe.image_size
     if array is not None:
-        return resize(packed(as_pixels(array, frame.camera)), side, recipe.image_resize)
+        pixels = resize(as_pixels(array, frame.camera), side, recipe.image_resize)
+        return packed(pixels) if pixels.dtype == np.uint8 else pixels
     if frame.WhichOneof("image") is None:
         raise FrameError(f"{what} has no image")
     pixels = _read_raw(frame.raw, what) if frame.HasField("raw") else _decode(frame.encoded, what)
