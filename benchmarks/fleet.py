@@ -22,12 +22,13 @@ from testkit.careless import keep_asking
 from testkit.server_process import ServerProcess
 
 HZ = 50
+command = partial(modelled.command, still=True)
 
 
 def capacity() -> None:
     """Robots replan every 25 of 50 steps."""
     for model, start in (("h100", 23), ("serial", 8)):
-        with ServerProcess(command=modelled.command(model)) as server:
+        with ServerProcess(command=command(model)) as server:
             # In a shorter trial, the robots' buffers hide a slight overload.
             load = partial(run_load, [server.address], hz=HZ, seconds=30)
             most, report = most_robots(load, start, limit=start + 3)
@@ -65,7 +66,7 @@ def overhead() -> None:
             f"zero-time engine, {streams} bare streams: {rate:.0f}/s; at least {min(chunks)} each"
         )
 
-    with ServerProcess(command=modelled.command("zero")) as server:
+    with ServerProcess(command=command("zero")) as server:
         print(f"zero-time engine, Controllers: {run_load([server.address], 200, HZ, 20)}")
         for streams in (40, 400):
             asyncio.run(flat_out(server.address, streams))
@@ -75,7 +76,7 @@ def overhead() -> None:
 def failover() -> None:
     """Sixteen robots on two replicas, of which one fails after 4 s."""
     for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
-        start = partial(ServerProcess, command=modelled.command("h100"))
+        start = partial(ServerProcess, command=command("h100"))
         with start() as failing, start() as other:
             unsent = [number]
 
@@ -111,7 +112,7 @@ def careless(seconds: float = 30) -> None:
         ("h100", 12, 12, "far past its rate", {}),
     ):
         with (
-            ServerProcess(command=modelled.command(model)) as server,
+            ServerProcess(command=command(model)) as server,
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
         ):
             process.submit(int).result()
@@ -157,13 +158,13 @@ def openpi() -> None:
         ("zero", 1, "pillow_bilinear", large),
     ):
         with ServerProcess(
-            "--openpi-port", 0, command=modelled.command(model), env={"RESIZE": rule}
+            "--openpi-port", 0, command=command(model), env={"RESIZE": rule}
         ) as server:
             for shape in shapes:
                 arguments = server.wait_for(r"ws://\S+")[0], str(robots), shape
                 print(f"{model}, {robots} openpi clients, {shape}, {rule}: ", end="", flush=True)
-                command = [".venv-openpi/bin/python", "-c", OPENPI_ROBOTS, *arguments]
-                subprocess.run(command, check=True)
+                robots_script = [".venv-openpi/bin/python", "-c", OPENPI_ROBOTS, *arguments]
+                subprocess.run(robots_script, check=True)
 
 
 def step() -> None:
@@ -171,7 +172,7 @@ def step() -> None:
     names = ("cam_high", "cam_left_wrist", "cam_right_wrist")
     images = {name: random.integers(0, 256, (480, 640, 3), np.uint8) for name in names}
     with (
-        ServerProcess(command=modelled.command("h100")) as server,
+        ServerProcess(command=command("h100")) as server,
         Controller(server.address, HZ) as policy,
     ):
         times = []

@@ -63,7 +63,7 @@ def late():
 
 
 def fleets(*conditions):
-    command = modelled.command("h100")
+    command = modelled.command("h100", still=True)
     with ServerProcess(command=command) as first, ServerProcess(command=command) as second:
         for label, faults, replicas in conditions:
             with Relay([first.address, second.address][:replicas], faults) as relay:

@@ -1,9 +1,10 @@
 """A real server around an engine that only waits. Figures from it are modelled, not measured.
 
-    python -m testkit.modelled h100|serial|slow|zero [pi0-serve flags]
+    python -m testkit.modelled h100|serial|slow|zero ramp|still [pi0-serve flags]
 
 Its actions are a ramp that starts from the robot's state, so a client can tell
-whose chunk it got, and whether a step was skipped or repeated.
+whose chunk it got, and whether a step was skipped or repeated. A load generator's state never
+follows them, so each new ramp would be a jump that a Controller drops: for that, choose `still`.
 """
 
 import logging
@@ -36,8 +37,8 @@ MODELS = {
 class WaitingEngine:
     name = "modelled"
 
-    def __init__(self, seconds: dict[int, float]) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: dict[int, float], still: bool = False) -> None:
+        self._seconds, self._slope = seconds, 0 if still else 1
         self.max_batch = max(seconds)
 
     def cost(self, batch: int, cameras: int = 0, tokens: int = 0) -> float:
@@ -48,7 +49,7 @@ class WaitingEngine:
 
     def run(self, items: Sequence[ModelInput]) -> Result:
         started = time.perf_counter()
-        actions = np.stack([_ramp(item) for item in items])
+        actions = np.stack([_ramp(item, self._slope) for item in items])
         if left := max(self.cost(len(items)) - (time.perf_counter() - started), 0):
             time.sleep(left)
         return Result(actions, StageTimes(0, 0, 1e3 * (time.perf_counter() - started)))
@@ -57,31 +58,36 @@ class WaitingEngine:
         """It has none."""
 
 
-def _ramp(item: ModelInput) -> np.ndarray:
+def _ramp(item: ModelInput, slope: int) -> np.ndarray:
     """Each row is the state; its first column counts up from there."""
     actions = np.tile(item.state, (len(item.noise), 1))
-    actions[:, 0] += np.arange(len(actions))
+    actions[:, 0] += slope * np.arange(len(actions))
     return actions
 
 
-def modelled_policy(seconds: dict[int, float], fingerprint: str = "modelled", **recipe) -> Policy:
+def modelled_policy(
+    seconds: dict[int, float], fingerprint: str = "modelled", still: bool = False, **recipe
+) -> Policy:
     from pi0_model.checkpoint.load import open_checkpoint
 
     folder = reference.checkpoint("lerobot_pi0")
     checkpoint = open_checkpoint(str(folder), tokenizer=str(reference.TOKENIZER))
     recipe = replace(checkpoint.recipe, raw_units=True, **recipe)
     transforms = Transforms(recipe, checkpoint.sizes, checkpoint.tokenizer)
-    return Policy(transforms, WaitingEngine(seconds), fingerprint)
+    return Policy(transforms, WaitingEngine(seconds, still), fingerprint)
 
 
-def command(model: str) -> tuple[str, ...]:
-    return sys.executable, "-m", "testkit.modelled", model
+def command(model: str, still: bool = False) -> tuple[str, ...]:
+    return sys.executable, "-m", "testkit.modelled", model, "still" if still else "ramp"
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[2:]])
+    settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[3:]])
     if sys.argv[1] == "serial":  # a serial server has no admission either
         Admission._fits = lambda *_: True
-    resize = os.environ.get("RESIZE", "bilinear")
-    uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]], image_resize=resize), settings))
+    options = {
+        "still": sys.argv[2] == "still",
+        "image_resize": os.environ.get("RESIZE", "bilinear"),
+    }
+    uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]], **options), settings))
