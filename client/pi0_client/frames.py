@@ -93,7 +93,7 @@ def resize(pixels: NDArray[np.uint8], side: int, rule: str = "bilinear") -> NDAr
         return _resize_with_pillow(pixels, shape)
     used, above, below, down, left, right, across = _sampling(*pixels.shape[:2], *shape)
     # Only the sampled pixels become floats, so the cost hardly grows with the frame.
-    rows = packed(pixels[used]).reshape(len(used), -1)
+    rows: NDArray[Any] = packed(pixels[used]).reshape(len(used), -1)
     rows = _blend(rows.take(left, 1), rows.take(right, 1), across)
     return _blend(rows[above], rows[below], down).reshape(*shape, 3)
 

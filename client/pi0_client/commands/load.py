@@ -7,15 +7,16 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_client import Chunk, Controller, Credentials, PolicyClient, PolicyError
+from pi0_client import Chunk, Controller, Credentials, Description, PolicyClient, PolicyError
 from pi0_client.commands.relay import Faults, Relay
+from pi0_client.control.positions import position_joints
 from pi0_client.credentials import ANONYMOUS
 
 STARVATION_LIMIT = 0.001
@@ -51,6 +52,21 @@ class Report:
         )
 
 
+class _Arm:
+    """It goes where it is told, within the training data. If it stood still, a chunk that starts
+    from its state would look like a jump."""
+
+    def __init__(self, description: Description) -> None:
+        self._commanded, self._sensed = position_joints(description)
+        ranges = np.array(description.state_ranges or np.zeros((2, description.state_dim)))
+        self._low, self._high = ranges[:, self._sensed]
+        self.state = ranges.mean(axis=0)
+
+    def follow(self, action: NDArray[np.float32] | None) -> None:
+        if action is not None and self._sensed:
+            self.state[self._sensed] = action[self._commanded].clip(self._low, self._high)
+
+
 def run_load(
     addresses: Sequence[str],
     robots: int,
@@ -64,7 +80,10 @@ def run_load(
     **options: Any,
 ) -> Report:
     """`options` go to each Controller. One thread ticks them all, and starts them in turn."""
-    observation = _observation(addresses, credentials, frame)
+    description = _describe(addresses, credentials)
+    pixels = made_up_frame(*(frame or (description.image_size,) * 2))
+    images = {c.key: pixels for c in description.cameras if c.use in ("required", "optional")}
+    arms = [_Arm(description) for _ in range(robots)]
     latencies: list[float] = []
 
     def record(chunk: Chunk, seconds: float) -> None:
@@ -83,8 +102,8 @@ def run_load(
         rounds = 0
         while (elapsed := time.monotonic() - started) < seconds:
             each_tick(elapsed)
-            for robot in fleet[: 1 + robots * rounds // _RAMP_TICKS]:
-                robot.step(**observation, prompt=prompt)
+            for robot, arm in zip(fleet[: 1 + robots * rounds // _RAMP_TICKS], arms, strict=False):
+                arm.follow(robot.step(images, arm.state, prompt))
             rounds += 1
             # Ticks that were missed are not made up: a burst of them would empty the buffers.
             next_tick = max(next_tick + 1 / hz, time.monotonic())
@@ -122,24 +141,15 @@ def most_robots(
     return holds, reports[max(holds, 1)]
 
 
-def _observation(
-    addresses: Sequence[str], credentials: Credentials, frame: tuple[int, int] | None
-) -> dict[str, Any]:
-    for address in addresses:
-        try:
-            with PolicyClient(
-                address, credentials=credentials, timeout=10 / len(addresses)
-            ) as client:
-                description = client.describe()
-            break
-        except PolicyError:
-            if address is addresses[-1]:
-                raise
-    pixels = made_up_frame(*(frame or (description.image_size,) * 2))
-    cameras = [c.key for c in description.cameras if c.use in ("required", "optional")]
-    ranges = description.state_ranges
-    state = np.zeros(description.state_dim) if ranges is None else np.mean(ranges, axis=0)
-    return {"images": dict.fromkeys(cameras, pixels), "state": state}
+def _describe(addresses: Sequence[str], credentials: Credentials) -> Description:
+    def ask(address: str) -> Description:
+        with PolicyClient(address, credentials=credentials, timeout=10 / len(addresses)) as client:
+            return client.describe()
+
+    for address in addresses[:-1]:
+        with suppress(PolicyError):
+            return ask(address)
+    return ask(addresses[-1])
 
 
 def made_up_frame(height: int, width: int) -> NDArray[np.uint8]:

@@ -124,20 +124,27 @@ class ActionBuffer:
         self, ticket: Ticket, chunk: Chunk, delay: Delay, now: float, state: Floats
     ) -> str | None:
         row, age = self.executed - ticket.executed, now - ticket.issued_at
-        if age - row / self._hz > self._longest_standstill(chunk, delay):
+        continuity, running, actions = self.continuity, self._chunk, chunk.actions
+        standstill, steered_rows = age - row / self._hz, len(ticket.leftover)
+        if standstill > self._longest_standstill(chunk, delay):
             return f"it was {age:.2f} s old"
-        if not len(ticket.leftover):
-            has_moved = age > _MOMENT_SECONDS and self.continuity.has_moved(ticket.state, state)
-            return "the robot had moved while it waited" if has_moved else None
-        running, actions, steered_rows = self._chunk, chunk.actions, len(ticket.leftover)
+        if standstill > _MOMENT_SECONDS and not len(self):
+            if steered_rows:
+                has_moved = continuity.has_left(running[-1], state)
+            else:
+                has_moved = continuity.has_moved(ticket.state, state)
+            if has_moved:
+                return "the robot had moved while it waited"
+        if not steered_rows:
+            return None
         was_steered = row <= chunk.continued_steps and row < steered_rows
-        if row >= len(actions) or self.continuity.is_jump(
-            actions[row], running, self._row, was_steered
+        if row >= len(actions) or continuity.jumps_at(
+            row, actions, running, self._row, was_steered
         ):
             return "it would have made the robot jump"
         # A policy that is steered against its will springs back where the steering ends.
         lets_go = chunk.continued_steps and row < steered_rows < len(actions)
-        if lets_go and self.continuity.lurches_at(steered_rows, actions, running):
+        if lets_go and continuity.lurches_at(steered_rows, actions, running):
             return "it would have made the robot lurch"
         return None
 

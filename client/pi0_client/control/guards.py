@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pi0_client.control.continuity import Floats
+from pi0_client.control.positions import position_joints
 from pi0_client.errors import UnsafeAction
 from pi0_client.wire.names import Joints, in_order
 from pi0_client.wire.replies import Description
 from pi0_client.wire.requests import read_state
-
-_SAME_RANGE = 0.6  # the overlap of two ranges, as a share of both together
 
 
 class Guards:
@@ -48,8 +47,8 @@ class Guards:
             )
         before = (action if self._last_action is None else self._last_action).copy()
         if from_rest:
-            joints = _position_joints(description)
-            before[joints] = read_state(state)[joints]
+            commanded, sensed = position_joints(description)
+            before[commanded] = read_state(state)[sensed]
         for i in np.flatnonzero(~(np.abs(action - before) <= max_step)):
             raise UnsafeAction(
                 f"{names[i]} would step from {before[i]:.4g} to {action[i]:.4g}, and its max_step "
@@ -90,20 +89,3 @@ class _Bound:
                 f"{description.action_dim} in an action, not {len(self.values)}"
             )
         return np.broadcast_to(self.values, description.action_dim)
-
-
-def _position_joints(description: Description) -> list[int]:
-    """Where an action is a target for the same entry of the state, and not, say, a velocity."""
-    if description.state_names and description.action_names:
-        pairs = zip(description.state_names, description.action_names, strict=False)
-        if same := [i for i, (sensed, commanded) in enumerate(pairs) if sensed == commanded]:
-            return same
-    states, actions = description.state_ranges, description.action_ranges
-    if states is None or actions is None:
-        return []
-    same = [
-        i
-        for i, (a, b, c, d) in enumerate(zip(*states, *actions, strict=False))
-        if min(b, d) - max(a, c) > _SAME_RANGE * (max(b, d) - min(a, c))
-    ]
-    return same if 2 * len(same) > description.action_dim else []  # fewer would be chance

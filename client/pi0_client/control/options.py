@@ -7,6 +7,8 @@ from numbers import Integral
 from pi0_client.wire.names import Joints
 from pi0_client.wire.replies import Description
 
+_PROMISED_SHARE = 0.9  # a server answers within this much of a declared deadline
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -42,6 +44,12 @@ class Options:
             return min(self.replan_after or steps, horizon)
         # The last quarter is kept for the time that the next chunk takes.
         return max(min(self.replan_after or min(steps, horizon // 2), horizon * 3 // 4), 1)
+
+    def usual_deadline(self, description: Description, round_trip: float) -> float:
+        """What the robot declares, in seconds. It takes a chunk only on its next tick."""
+        buffered = (description.horizon - self.steps_between_requests(description)) / self.hz
+        for_the_server = max(buffered - round_trip - 1 / self.hz, buffered / 4)
+        return min(for_the_server / _PROMISED_SHARE, buffered)
 
     def rate_problem(self, description: Description) -> str | None:
         trained_hz = description.control_hz

@@ -69,7 +69,6 @@ class Connection:
         self.address = address
         self.broken: PolicyError | None = None
         self.is_draining = False
-        self.quickest_round_trip = math.inf  # in seconds, less the server's own time
         self._events = events
         self._round_trip_ms, metadata = 0.0, credentials.metadata()
         self._metadata = metadata
@@ -77,6 +76,7 @@ class Connection:
         if name and _bypasses_proxy(name):
             options.append(("grpc.enable_http_proxy", 0))
         self._channel = credentials.channel(address, name or address, options)
+        started = time.monotonic()
         try:
             described = PolicyServiceStub(self._channel).Describe(
                 pb.DescribeRequest(), timeout, metadata
@@ -87,6 +87,7 @@ class Connection:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise Unauthorized(f"{address} refused this robot: {error.details()}") from None
             raise self._failure(error) from None
+        self.quickest_round_trip = time.monotonic() - started  # less the server's own time
         self.description = read_description(described)
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
@@ -98,6 +99,12 @@ class Connection:
         )
         self._responses = infer(iter(self._outbox.get, None), metadata=metadata)
         threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
+
+    def ping(self, timeout: float) -> None:
+        """Measure `quickest_round_trip` again, without the time that connecting took."""
+        started = time.monotonic()
+        PolicyServiceStub(self._channel).Describe(pb.DescribeRequest(), timeout, self._metadata)
+        self.quickest_round_trip = min(self.quickest_round_trip, time.monotonic() - started)
 
     def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
         reply: Future[pb.InferResponse] = Future()

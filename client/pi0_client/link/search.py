@@ -15,6 +15,7 @@ from pi0_proto import policy_pb2 as pb
 
 _CONNECT_SECONDS = 2.0
 _BALANCE_CANDIDATES = 2
+_NEAR_SECONDS = 0.02  # a round trip that changes no deadline
 
 
 class SearchEnded(NamedTuple):
@@ -51,12 +52,15 @@ class Searcher:
                 raise PolicyError(f"{address} cannot take over: {unmet}")
             if most_robots is not None and offered.robots >= most_robots:
                 raise ServerUnavailable(f"{address} is no less busy")
+            for _ in range(2):
+                if connection.quickest_round_trip > _NEAR_SECONDS:
+                    connection.ping(_CONNECT_SECONDS)
             options = search.requirements.options
             steps = options.steps_between_requests(offered)
             join = pb.Join(
                 robot_id=self._robot_id,
                 requests_per_second=0 if options.stop_and_wait else options.hz / steps,
-                deadline_ms=1e3 * (offered.horizon - steps) / options.hz,
+                deadline_ms=1e3 * options.usual_deadline(offered, connection.quickest_round_trip),
                 cameras=len(CameraSet(options.absent_cameras).expected(offered)),
             )
             response = connection.send(pb.InferRequest(join=join)).result(_CONNECT_SECONDS)

@@ -43,7 +43,7 @@ class TrainingRange:
             return None
         usual = np.median(far[far > 0])
         # The spread of a joint that barely moved says nothing about where it can be.
-        impossible = np.where(far < usual / _NARROW, _NARROW * usual, far)
+        impossible = np.where(far < usual / _NARROW, _NARROW * usual, np.maximum(far, usual))
         return cls(low, high, np.maximum(far, _SENSOR_NOISE * usual), impossible)
 
     def is_far(self, values: NDArray[Any]) -> NDArray[np.bool_]:

@@ -52,7 +52,8 @@ class Connection(asyncio.Protocol):
         self.is_closing = True
         self.update_reading()
         if self.transport.can_write_eof():
-            self.transport.write_eof()
+            with contextlib.suppress(OSError):  # the peer has just hung up
+                self.transport.write_eof()
         else:
             self.transport.close()
         asyncio.get_running_loop().call_later(_CLOSING_SECONDS, self.transport.abort)
@@ -156,6 +157,7 @@ class Listener:
     async def _serve(self, accepted: socket.socket, connection: Connection) -> None:
         try:
             with contextlib.suppress(OSError):  # such as a failed handshake
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
                     lambda: connection,
                     accepted,

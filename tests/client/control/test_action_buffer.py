@@ -1,11 +1,16 @@
 """When chunks are asked for, and which of them are used."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.client.control.robot import HORIZON, HZ, STEP, Robot, straight_on
+from pi0_client import Ranges
+from pi0_client.control.continuity import Continuity
+from pi0_client.control.options import Options
+from tests.client.control.robot import DESCRIPTION, HORIZON, HZ, STEP, Robot, straight_on
 
 EVENTS = st.sampled_from(["nothing", "reset", "pause", "prompt"])
 
@@ -112,17 +117,78 @@ def test_a_slow_chunk_is_dropped_if_the_robot_was_moved_meanwhile():
     np.testing.assert_allclose(robot.path[0], (0.3 + STEP, 0.3))
 
 
-def test_sensor_noise_is_no_movement_even_in_a_joint_that_barely_moved_in_training():
+def test_a_robot_that_is_moved_after_running_out_does_not_snap_back():
     robot = Robot()
-    narrow = type(robot.description.state_ranges)((0, 0, 0), (1, 1e-4, 1))
-    robot.description = type(robot.description)(
-        **vars(robot.description) | {"state_ranges": narrow}
+    robot.run(20)
+    robot.model_seconds = 5
+    robot.run_until_it_asks(5 * HZ)
+    robot.run(100, delay=5 * HZ)
+    robot.state = robot.state + np.float32([0, 0.6])
+    robot.run(500, delay=5 * HZ)
+    assert robot.state[1] == pytest.approx(0.6) and robot.state[0] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("state_ranges", "noise"),
+    [
+        (Ranges((0, 0, 0), (1, 1e-4, 1)), (0, 5e-4, 0)),  # a joint that barely moved in training
+        (Ranges((0, 0, -1), (1, 1, 1)), (0, 0, 0.5)),  # a force or a velocity
+        (None, (0.1, 0.1, 0.1)),  # degrees, perhaps
+    ],
+)
+def test_sensor_noise_is_no_movement(state_ranges, noise):
+    robot = Robot(
+        replace(DESCRIPTION, state_dim=3, state_names=("x", "y", "z"), state_ranges=state_ranges)
     )
     robot.state, robot.model_seconds = np.zeros(3, np.float32), 1
     robot.plan = lambda state: straight_on(state[:2])
     robot.tick(delay=HZ)
-    robot.state = robot.state + 0.005
+    robot.state = robot.state + noise
     assert robot.run(HZ)[-1] is not None
+
+
+def test_velocities_that_differ_from_chunk_to_chunk_are_no_jump():
+    velocities = replace(
+        DESCRIPTION, action_names=("vx", "vy"), action_ranges=Ranges((-1, -1), (1, 1))
+    )
+    robot, random = Robot(velocities), np.random.default_rng(0)
+    robot.steers = False
+    robot.plan = lambda _: np.tile(random.normal(0, 0.1, 2), (HORIZON, 1)).astype(np.float32)
+    robot.run(1000, delay=5)
+    assert robot.statistics.dropped_chunks == 0
+
+
+def test_a_gripper_that_is_only_open_or_closed_may_switch_with_any_chunk():
+    robot = Robot()
+    robot.steers = False
+    robot.plan = lambda state: straight_on(np.float32([state[0], 1 - state[1]]))
+    robot.run(300, delay=5)
+    assert robot.statistics.dropped_chunks == 0 and {y for _, y in robot.path} == {0, 1}
+
+
+def test_metres_beside_degrees_keep_their_own_scale():
+    ranges = Ranges((0, 0, 0), (0.4, 90, 100))
+    mixed = replace(
+        DESCRIPTION,
+        state_dim=3,
+        action_dim=3,
+        state_names=(),
+        state_ranges=ranges,
+        action_ranges=ranges,
+    )
+    continuity, still = Continuity(mixed, HZ), np.zeros((HORIZON, 3), np.float32)
+    moving = np.outer(np.arange(HORIZON), (0.02, 0, 0))
+    assert continuity.jumps_at(5, moving, still, 30, was_steered=False)
+    assert continuity.has_moved(still[0], moving[5])
+
+
+@pytest.mark.parametrize(
+    ("hz", "horizon", "round_trip", "seconds"),
+    [(50, 50, 0.001, 0.5), (10, 4, 0.01, 0.1), (50, 50, 0.3, 0.2), (50, 50, 2, 0.125 / 0.9)],
+)
+def test_the_declared_deadline_leaves_time_for_the_link(hz, horizon, round_trip, seconds):
+    declared = Options(hz=hz).usual_deadline(replace(DESCRIPTION, horizon=horizon), round_trip)
+    assert declared == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize("history", [[], [(10, 3)], [(70, 3)], [(90, 3), (100, 150)]])
@@ -153,10 +219,10 @@ def test_a_link_that_is_always_slow_is_used_from_its_third_chunk():
 
 
 @pytest.mark.parametrize(("row", "is_taken"), [(25, False), (10, True)])
-def test_a_chunk_may_not_spring_back_where_steering_ends_but_a_gripper_may_snap(row, is_taken):
+def test_a_chunk_may_not_spring_back_where_steering_ends_but_its_own_steps_are_free(row, is_taken):
     robot = Robot()
     robot.run(10)
-    snap = np.outer(np.arange(HORIZON) >= row, (0, 1)).astype(np.float32)
+    snap = np.outer(np.arange(HORIZON) >= row, (0, 0.1)).astype(np.float32)
     robot.plan = lambda state: straight_on(state) + snap
     ticket = robot.run_until_it_asks(1)
     robot.run(3)

@@ -12,6 +12,7 @@ from pi0_model.errors import InferenceError, StateError
 from pi0_model.recipe import Camera, Recipe, Statistics
 from pi0_model.transforms import aloha
 from pi0_model.transforms.plausibility import Plausibility
+from pi0_model.transforms.ranges import TrainingRange
 from testkit import reference
 from tests.conftest import REAL_FILES, HeldEngine, needs_real_files
 
@@ -67,6 +68,13 @@ def test_a_joint_that_barely_moved_in_training_is_reported_but_served(name, join
     state = np.array(statistics.mean)
     state[joint] += offset
     assert check(state) == [joint]
+
+
+@pytest.mark.parametrize("deviation", [0.001, 0.02, 0.04, 0.1])
+def test_a_joint_that_moved_little_may_go_as_far_as_the_others(deviation):
+    trained = TrainingRange.of(Statistics(mean=(0, 0, 0), std=(0.3, deviation, 0.3)))
+    assert not trained.is_impossible(np.array([2, 2, 2])).any()
+    assert trained.is_impossible(np.array([0, 57, 0])).tolist() == [False, True, False]
 
 
 @pytest.fixture(scope="module")
