@@ -29,6 +29,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/dev-installed .venv-lerobot/installed .venv-openpi/installed .venv-openvino/installed
+	$(BIN)/python -m benchmarks.around_engine
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.delay
