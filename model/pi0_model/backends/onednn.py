@@ -89,14 +89,16 @@ def attend(queries: Tensor, cache: Tensor, first: Tensor | None, end: Tensor) ->
 
 
 def vision_attend(qkv: Tensor, tokens: int, heads: int) -> Tensor:
-    """In bfloat16, two of oneDNN's products take half the time of torch's fused attention."""
+    """In bfloat16, oneDNN's products take two thirds of the time of torch's fused attention."""
     if qkv.dtype != torch.bfloat16:
         return ops.vision_attend(qkv, tokens, heads)
     head_dim = qkv.shape[1] // (3 * heads)
-    images = qkv.view(-1, tokens, 3, heads, head_dim)
+    images, scale = qkv.view(-1, tokens, 3, heads, head_dim), head_dim**-0.5
     attended = qkv.new_empty(len(images), tokens, heads, head_dim)
     for image, result in zip(images, attended, strict=True):  # so that the scores stay in cache
         queries, keys, values = image.permute(1, 2, 0, 3).contiguous()
-        scores = torch.baddbmm(qkv.new_zeros(()), queries, keys.mT, beta=0, alpha=head_dim**-0.5)
+        # Large scores round badly, so a second product takes off each row's peak before it rounds.
+        peaks = (queries @ keys.mT).amax(-1, keepdim=True)
+        scores = torch.baddbmm(peaks, queries, keys.mT, beta=-scale, alpha=scale)
         result.copy_((scores.softmax(-1) @ values).transpose(0, 1))
     return attended.view(len(qkv), -1)
