@@ -44,14 +44,12 @@ def load_policy(settings: PolicySettings, failures: Failures | None = None) -> P
     log.info("loading %s from %s: %s on %s", recipe.policy, checkpoint.folder, dtype, device)
     if recipe.raw_units:
         log.warning("raw_units is set: states and actions are not in any robot's units")
-    # Eight bits change the actions, so such a replica is not the same policy.
-    suffix = "-fp8" if settings.fp8 else "-int8" if settings.int8 else ""
     fingerprints = []
 
     def load_model() -> Model:
         started = time.monotonic()
         model, fingerprint = checkpoint.load_model(device, dtype)
-        fingerprints.append(fingerprint + suffix)
+        fingerprints.append(fingerprint + settings.fingerprint_suffix)
         seconds = time.monotonic() - started
         log.info("weights loaded in %.1f s; fingerprint %s", seconds, fingerprints[-1])
         return model

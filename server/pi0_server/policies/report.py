@@ -23,7 +23,6 @@ def check_checkpoint(settings: PolicySettings) -> str:
     checkpoint = open_with(settings)
     # Reads and checks every tensor, but keeps none.
     model, fingerprint = checkpoint.load_model(torch.device("meta"), torch.float32)
-    suffix = "-fp8" if settings.fp8 else "-int8" if settings.int8 else ""  # as it is served
     recipe, ranges = checkpoint.recipe, Plausibility(checkpoint.recipe)
     assumed, known = _settings(checkpoint)
     files = [
@@ -31,7 +30,7 @@ def check_checkpoint(settings: PolicySettings) -> str:
         ("tokenizer", str(checkpoint.tokenizer.path)),
         *(("action tokenizer", str(t.path)) for t in [checkpoint.action_tokenizer] if t),
         ("parameters in use", f"{sum(p.numel() for p in model.parameters()):,}"),
-        ("fingerprint", fingerprint + suffix),
+        ("fingerprint", fingerprint + settings.fingerprint_suffix),
     ]
     sections = {
         "A robot sends": list(_sent(recipe, ranges.state_ranges())),

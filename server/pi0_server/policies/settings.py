@@ -22,7 +22,9 @@ class PolicySettings(BaseModel):
     )
     config: str | None = Field(None, description="The openpi config that it was trained with.")
     norm_stats: Path | None = Field(
-        None, description="openpi's norm_stats.json, or a folder above it. Unset: the checkpoint's."
+        None,
+        description="openpi's norm_stats.json, a LeRobot dataset's stats.json, or a folder above "
+        "one. Unset: the checkpoint's.",
     )
     base_checkpoint: str | None = Field(
         None, description="What a PEFT adapter was trained on. Unset: the one that it names."
@@ -33,7 +35,9 @@ class PolicySettings(BaseModel):
     recipe: Path | None = Field(None, description="A JSON file that overrides recipe fields.")
     num_steps: int | None = Field(None, description="Denoising steps. Unset: the checkpoint's.")
     rtc: RtcMode | None = Field(
-        None, description="Real-time chunking. Unset: trained if the checkpoint was, else guided."
+        None,
+        description="Real-time chunking. Unset: the saved mode; else trained if the checkpoint "
+        "was; else guided.",
     )
 
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
@@ -41,7 +45,7 @@ class PolicySettings(BaseModel):
         "auto", description="For the large matrix products. auto is bfloat16 where that is faster."
     )
     fp8: bool = Field(
-        False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
+        False, description="The MLPs in FP8: faster from Ada on, but it changes actions."
     )
     int8: bool = Field(
         False, description="A CPU's matrix products in 8 bits: faster, but it changes actions."
@@ -52,3 +56,8 @@ class PolicySettings(BaseModel):
     max_batch: int | None = Field(
         None, ge=1, le=64, description="Requests in one batch. Unset: 8 on a GPU, 1 on a CPU."
     )
+
+    @property
+    def fingerprint_suffix(self) -> str:
+        """Eight bits change the actions, so such a replica is not the same policy."""
+        return "-fp8" if self.fp8 else "-int8" if self.int8 else ""
