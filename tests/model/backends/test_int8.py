@@ -26,9 +26,8 @@ from testkit import reference
 from testkit.outliers import action_errors, with_outliers
 
 CPU = torch.device("cpu")
-pytestmark = needs_int8 = pytest.mark.skipif(
-    not torch.cpu._is_vnni_supported(), reason="this processor has no AVX-512 VNNI"
-)
+HAS_INT8 = torch.cpu._is_vnni_supported()
+pytestmark = needs_int8 = pytest.mark.skipif(not HAS_INT8, reason="no AVX-512 VNNI")
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from pi0_model.engine.workspace import workspace_for
 from pi0_model.errors import SetupError
 from testkit import reference
 from testkit.float32_sums import Float32Sums, like_the_kernels
-from tests.model.backends.test_int8 import needs_int8
+from tests.model.backends.test_int8 import HAS_INT8, needs_int8
 
 CPU = torch.device("cpu")
 PRECISIONS = ["bfloat16", "fp8", pytest.param("int8", marks=needs_int8)]
@@ -48,15 +48,14 @@ def float32_sums(monkeypatch):
     monkeypatch.setitem(BACKENDS, "sums", Float32Sums())
 
 
-def test_the_demo_passes_for_each_of_200_seeds_in_bfloat16_and_fp8(policies):
+def test_the_demo_passes_for_each_of_200_seeds_in_every_precision(policies):
     model, recipe = policies["demo"]
-    engines = [
-        start_engine(model, recipe, plan=like_the_kernels(model.sizes, f)) for f in (False, True)
-    ]
+    precisions = ["bfloat16", "fp8", "int8"] if HAS_INT8 else ["bfloat16", "fp8"]
+    engines = [start_engine(model, recipe, plan=plan_in(p, model.sizes)) for p in precisions]
     for seed in range(200):
         check = Check(model, recipe, Buckets.covering(recipe, 1), every_bucket=True, seed=seed)
-        rounded, quantized = (check.warm_and_verify(engine) for engine in engines)
-        assert 0 < rounded.activations < quantized.activations
+        rounded, *quantized = (check.warm_and_verify(engine) for engine in engines)
+        assert 0 < rounded.activations < min(found.activations for found in quantized)
 
 
 class WrongMask(Backend):
