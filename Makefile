@@ -13,7 +13,7 @@ demo: .venv/server-installed
 test: .venv/dev-installed .venv-openpi/installed
 	$(BIN)/pytest
 
-# Compiles every candidate kernel for each kind of GPU, and for Hopper also with torch 2.11's Triton.
+# Compiles every candidate kernel for each kind of GPU, with the newest Triton and torch 2.11's.
 test-kernels: .venv/dev-installed build/oldest-triton/installed
 	PYTHONPATH=build/oldest-triton $(BIN)/pytest -m oldest_triton tests/model/backends/triton & \
 		$(BIN)/pytest -m kernels tests/model/backends/triton; newest=$$?; wait $$! && exit $$newest

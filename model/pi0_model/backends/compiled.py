@@ -21,10 +21,11 @@ from pi0_model.backends import onednn
 from pi0_model.backends.backend import Backend, Choice, Target
 from pi0_model.network.ops import Ops
 
-# Gemma's attention is left out: each device has a better stand-in for it.
+# Gemma's attention is left out: each device has a better stand-in for it. SigLIP's attention and
+# its projection are one library call each.
 _COMPILED = (
     *("project_qkv", "gated_mlp", "close_branch", "close_mlp"),
-    *("vision_qkv", "vision_attend", "vision_mlp", "vision_close_branch", "vision_close_mlp"),
+    *("vision_mlp", "vision_close_branch", "vision_close_mlp"),
 )
 
 

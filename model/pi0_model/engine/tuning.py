@@ -35,7 +35,9 @@ def fastest(cost: Callable[[Choice], float], candidates: Mapping[str, Sequence[A
     for op, options in candidates.items():
         for other in [option for option in (*options, None) if option != best[op]]:
             trial = {**best, op: other}
-            if (trial_cost := cost(trial)) < _WORTHWHILE * best_cost:
+            # Any gain over the operation below counts, since a start need then not trace that.
+            bar = best_cost if best[op] is None else _WORTHWHILE * best_cost
+            if (trial_cost := cost(trial)) < bar:
                 best_cost, best = trial_cost, trial
     return best
 

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
 
 CUBLAS = "cuBLAS"  # the library's product, with the work after it in its epilogue or in our kernel
 UNTILED = "kernel"  # for a kernel that has nothing to tune
+_LEAN_QKV = Tile(64, 128, 64, 4, 8)  # the other large tiles spill registers in RoPE
 
 Form = Tile | tuple[Tile, Tile] | str
 # By operation. "a+b" has a tile for each of two operations that work only together, and "prefetch"
@@ -80,7 +81,10 @@ def for_prefix(batch: int) -> Candidates:
     attention = Tile(64, 0, 64, 3) if batch == 1 else Tile(128, 0, 64, 2, 8)
     return {
         "attend": [attention, Tile(64, 0, 32, 2), Tile(64, 0, 16, 2)],
-        "project_qkv": [Tile(64, 128, 64, 4) if batch == 1 else Tile(128, 128, 64, 3, 8)],
+        "project_qkv": [
+            Tile(64, 128, 64, 4) if batch == 1 else Tile(128, 128, 64, 3, 8),
+            _LEAN_QKV,
+        ],
         "close_branch": [CUBLAS, Tile(128, 128, 64, 5, 8)],
         "norm": [UNTILED],
     }
@@ -141,7 +145,7 @@ def _for_expert_block(batch: int) -> Candidates:
             (Tile(64, 0, 64, 3, splits=splits), merging),
             (narrow_attention, merging),
         ],
-        "project_qkv": [wide],
+        "project_qkv": [wide, _LEAN_QKV],
         "attend": [Tile(64, 0, 64, 3, splits=splits), narrow_attention],
         "gated_mlp": [wide],
         "close_branch": [closing, small._replace(splits=4)],

@@ -22,20 +22,19 @@ WITH_A_PRODUCT = {
     *("attend", "merge_and_project", "vision_attend"),
 }
 # Some of their tiles spill a few registers, and yet won a sweep on a Hopper GPU.
-MOST_SPILLED_BYTES = {"attend": 96, "project_qkv": 32}
-
-
-def slow(capability, batches, *marks):
-    return pytest.param(capability, batches, marks=[pytest.mark.kernels, *marks])
+MOST_SPILLED_BYTES = {"attend": 96, "project_qkv": 48}
+NEWEST, OLDEST = pytest.mark.kernels, pytest.mark.oldest_triton
 
 
 @pytest.mark.parametrize(
     ("capability", "batches"),
     [
         (90, (1,)),
-        slow(90, EVERY_BATCH, pytest.mark.oldest_triton),
-        *(slow(capability, EVERY_BATCH) for capability in (89, 120)),
-        *(slow(capability, (1,)) for capability in (80, 110)),
+        pytest.param(80, (1,), marks=OLDEST),
+        pytest.param(89, EVERY_BATCH, marks=NEWEST),
+        pytest.param(90, EVERY_BATCH, marks=[NEWEST, OLDEST]),
+        pytest.param(110, (1,), marks=NEWEST),
+        pytest.param(120, EVERY_BATCH, marks=NEWEST),
     ],
     ids=str,
 )

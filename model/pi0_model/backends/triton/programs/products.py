@@ -30,7 +30,8 @@ def _product(
         if step_scales is None:
             total = tl.dot(x, weight, total, input_precision="tf32x3")  # float32 stays accurate
         else:
-            total += tl.dot(x, weight) * tl.load(step_scales + start // STEP, live, 0.0)[:, None]
+            scales = tl.load(step_scales + start // STEP, live, 0.0)  # on its way during the dot
+            total += tl.dot(x, weight) * scales[:, None]
     return total
 
 
