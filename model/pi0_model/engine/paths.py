@@ -6,6 +6,7 @@ from pi0_model.errors import SetupError
 from pi0_model.recipe import Recipe
 
 _NO_BACKWARD_PASS = ("int8", "int8-fused", "onednn", "triton")
+_IN_FP8 = {"triton-mlp": "triton-fp8-mlp"}
 
 
 def paths(
@@ -15,16 +16,18 @@ def paths(
     decodes = target.sizes.expert is None  # and so its last stage runs the language model
     needs_gradients = recipe.rtc_mode == "exact" and not decodes
 
-    def path(name: str, *names: str, graphs: bool = False) -> Plan:
-        language = ("fp8", *names) if fp8 else names
+    def path(name: str, *names: str, graphs: bool = False, fp8_vision: bool = False) -> Plan:
+        language = ("fp8", *(_IN_FP8.get(n, n) for n in names)) if fp8 else names
+        vision = language if fp8_vision else names
         expert = tuple(n for n in names if not (needs_gradients and n in _NO_BACKWARD_PASS))
         backends: dict[Stage, tuple[str, ...]] = {
-            "vision": ("padded", *language) if target.on_gpu or fp8 else names,
+            "vision": ("padded", *vision) if target.on_gpu or fp8 else vision,
             "prefix": language,
             "denoise": language if decodes else expert,
         }
         if fp8:
             name += ", FP8" if target.on_gpu else ", emulated FP8"
+            name += "" if fp8_vision else " except vision"
         return Plan(name, backends, graphs)
 
     if int8:
@@ -34,16 +37,21 @@ def paths(
         if compile is not None:
             return [fused if compile else eager]
         return [fused, eager] if all(b.suits(target) for b in fused.all_backends()) else [eager]
+    fastest: tuple[str, ...]  # its name, then its backends
     if target.on_gpu:
-        kernels = "triton-fp8-mlp" if fp8 else "triton-mlp", "triton"
+        fastest = "compiled, CUDA graphs, tuned kernels", "compiled", "triton-mlp", "triton"
         compiled = [
-            path("compiled, CUDA graphs, tuned kernels", "compiled", *kernels, graphs=True),
+            path(*fastest, graphs=True),
             path("compiled, CUDA graphs", "compiled", graphs=True),
         ]
         plans = [*compiled, path("CUDA graphs", graphs=True), path("eager")]
     else:
-        prepacked = [] if fp8 else [path("eager, prepacked weights", "onednn")]
-        plans = [path("compiled", "compiled")] if compile else [*prepacked, path("eager")]
+        fastest = ("compiled", "compiled") if compile else ("eager",)
+        plans = [path(*fastest)]
+        if not (compile or fp8):
+            plans.insert(0, path("eager, prepacked weights", "onednn"))
+    if fp8:  # A trained SigLIP magnifies errors, so the check may refuse FP8 there and only there.
+        plans.insert(0, path(*fastest, graphs=target.on_gpu, fp8_vision=True))
     return [
         plan
         for plan in plans

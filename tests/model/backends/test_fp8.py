@@ -82,6 +82,16 @@ def test_batch_mates_change_nothing(make_policy, case):
     np.testing.assert_array_equal(alone, beside)
 
 
+def test_vision_stays_in_bfloat16_if_only_it_changes_too_much(make_policy, monkeypatch):
+    def harmful(self, layer, plain, weight=fp8.Fp8.weight):
+        return weight(self, layer, -plain if layer.endswith(".up") else plain)
+
+    assert make_policy(fp8=True).engine.plan.name == "eager, emulated FP8"
+    monkeypatch.setattr(fp8.Fp8, "weight", harmful)
+    engine = make_policy(fp8=True).engine
+    assert engine.plan.name == "eager, emulated FP8 except vision" and "differs" in engine.fallback
+
+
 def test_it_is_refused_where_it_changes_too_much_or_cannot_apply(make_policy, monkeypatch):
     with pytest.raises(SetupError, match="not with --dtype float32"):
         make_policy(fp8=True, dtype="float32")

@@ -81,6 +81,17 @@ def test_a_gpus_paths(compile, names):
     assert [plan.name for plan in paths(target, checkpoint.recipe, compile, fp8=False)] == names
 
 
+def test_only_a_gpus_first_path_has_fp8_in_vision():
+    checkpoint = full_size.in_memory("pi0", "meta")
+    target = Target(checkpoint.sizes, torch.device("cuda"), torch.bfloat16)
+    first, *others = paths(target, checkpoint.recipe, None, fp8=True)
+    in_fp8 = ("fp8", "compiled", "triton-fp8-mlp", "triton")
+    assert first.backends["vision"] == ("padded", *in_fp8)
+    assert first.backends["prefix"] == others[0].backends["prefix"] == in_fp8
+    assert others[0].backends["vision"] == ("padded", "compiled", "triton-mlp", "triton")
+    assert all("fp8" in p.backends["prefix"] and "fp8" not in p.backends["vision"] for p in others)
+
+
 def test_a_missing_compiler_or_header_is_named_with_its_package(demo, monkeypatch, tmp_path):
     gpu = Target(demo.sizes, torch.device("cuda"), torch.bfloat16)
     assert compiled.Compiled().diagnose(gpu) is None
