@@ -35,6 +35,7 @@ class OneDnn(Backend):
             gated_mlp=_gated_mlp,
             close_branch=partial(ops.close_branch, linear=linear),
             project=linear,
+            logits=linear,
             vision_qkv=linear,
             vision_attend=vision_attend,
             vision_mlp=_gelu_linear,

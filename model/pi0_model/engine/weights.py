@@ -11,7 +11,7 @@ from torch import nn
 from pi0_model.backends.backend import Backend, Stage, Target
 from pi0_model.backends.registry import BACKENDS
 from pi0_model.engine.plan import Plan
-from pi0_model.network.model import Model
+from pi0_model.network.model import Model, Pi0Fast
 
 _TOWERS: dict[Stage, str] = {"vision": "vision", "prefix": "language", "denoise": "expert"}
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)  # glibc only
@@ -69,6 +69,11 @@ def _convert(model: Model, tower: str, backend: Backend) -> None:
                 del layer.weight
                 vars(layer)["weight"] = converted  # a module refuses what is not a parameter
                 _trim_heap(0)  # freed weights would otherwise stay resident: 1 GiB at full size
+    if tower == "language" and isinstance(model, Pi0Fast):
+        plain = model.embedding if model.head is None else model.head
+        if (converted := backend.weight("head", plain)) is not plain:
+            del model.head
+            vars(model)["head"] = converted
 
 
 @torch.no_grad()

@@ -61,9 +61,9 @@ class Pi0Fast(PaliGemma):
         super().__init__(sizes)
         self.head = nn.Parameter(torch.zeros_like(self.embedding)) if sizes.own_head else None
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, ops: Ops = PLAIN) -> Tensor:
         head = self.embedding if self.head is None else self.head
-        return F.linear(hidden.to(head.dtype), head)
+        return ops.logits(hidden.to(head.dtype), head)
 
 
 class Pi0(PaliGemma):

@@ -177,6 +177,7 @@ class Ops:
     close_attention: _Closing | None = None  # `attend` and `close_branch` in one
     close_mlp: _Closing | None = None  # in place of `close_branch`, for the MLP alone
     norm: Callable[..., Tensor] = norm
+    logits: Linear = F.linear  # π0-FAST's head
 
     # The float32 work around the expert in each denoising step.
     embed_actions: Callable[..., Tensor] = embed_actions

@@ -57,14 +57,16 @@ class Decoder(PrefixPasses):
         forced = stop.new_full((batch, _MOST_FORCED + 1), UNUSED)
         return Generation(stop, forced, ids, count, newest, done, hidden)
 
-    def begin(self, stream: Tensor, lengths: Tensor, generation: Generation) -> None:
+    def begin(
+        self, stream: Tensor, lengths: Tensor, generation: Generation, ops: Ops = PLAIN
+    ) -> None:
         """Choose the first token, from the prefix's residual `stream`. An empty row is done."""
         generation.ids.fill_(UNUSED)
         generation.chosen.zero_()
         generation.done.copy_(lengths == 0)
         rows = torch.arange(len(lengths), device=self.device)
         # Before a capture this runs on an earlier bucket's lengths, which may be longer.
-        self._choose(stream[rows, (lengths - 1).clamp(0, stream.shape[1] - 1)], generation)
+        self._choose(stream[rows, (lengths - 1).clamp(0, stream.shape[1] - 1)], generation, ops)
 
     def step(
         self, lengths: Tensor, cache: Tensor, generation: Generation, ops: Ops = PLAIN
@@ -76,12 +78,12 @@ class Decoder(PrefixPasses):
         # The newest token's keys and values join the others, at a slot that differs by row.
         rows = torch.arange(len(lengths), device=self.device)
         cache[:, :, rows, earlier + 1] = cache[:, :, :, 0].clone()
-        self._choose(stream, generation)
+        self._choose(stream, generation, ops)
 
-    def _choose(self, stream: Tensor, generation: Generation) -> None:
+    def _choose(self, stream: Tensor, generation: Generation, ops: Ops) -> None:
         stop, forced, ids, count, newest, done, chooser = generation
         hidden = rms_norm(stream, self.language_norms[-1].scale, None)
-        best, token = self.model.logits(hidden).max(-1)
+        best, token = self.model.logits(hidden, ops).max(-1)
         given = forced.gather(1, count.clamp(max=_MOST_FORCED)[:, None])[:, 0]
         newest.copy_(torch.where(given != UNUSED, given, token))
         recorded = torch.where(done, UNUSED, torch.where(best.isfinite(), newest, NOT_FINITE))

@@ -54,6 +54,8 @@ class Int8(Backend):
         return Tolerance(activations=0.2, velocity=0.04)
 
     def weight(self, layer: str, plain: Tensor) -> object:
+        if layer == "head":  # rounding it would change which token is chosen
+            return onednn.packed(plain)
         if layer.endswith(".gate_up"):
             gates, ups = (half.split(_SLICE) for half in plain.chunk(2))
             return [_GateAndUp(*map(packed, pair)) for pair in zip(gates, ups, strict=True)]
@@ -64,7 +66,7 @@ class Int8(Backend):
     def ops(self, below: ops.Ops, target: Target, choice: Choice) -> ops.Ops:
         own = _Operations(target.dtype, compile_function if self._fused else lambda step: step)
         return replace(
-            onednn.OneDnn().ops(below, target, choice),  # for attention
+            onednn.OneDnn().ops(below, target, choice),  # for what is not rounded
             project_qkv=own.project_qkv,
             gated_mlp=own.gated_mlp,
             close_branch=own.close_branch,

@@ -36,7 +36,8 @@ class TokenWorkspace(Workspace):
 
     def prefix(self, bucket: Bucket, ops: Ops) -> None:
         stream, batch = self._fill_prefix(bucket, ops), bucket.batch
-        self.sampler.begin(stream, self._counts.tensor[1, :batch], self._generation.first(batch))
+        lengths = self._counts.tensor[1, :batch]
+        self.sampler.begin(stream, lengths, self._generation.first(batch), ops)
 
     def denoise(self, batch: int, cameras: int, ops: Ops, steps: int | None = None) -> None:
         lengths, cache = self._counts.tensor[1, :batch], self._cache_for(batch, cameras)
