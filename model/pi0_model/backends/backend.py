@@ -32,7 +32,7 @@ class Target(NamedTuple):
 class Tolerance(NamedTuple):
     """The relative L2 error that is allowed against the plain path in the same dtype."""
 
-    activations: float  # each layer's keys and values, and π0-FAST's last hidden state
+    activations: float  # image features, each layer's keys and values, π0-FAST's hidden state
     velocity: float  # of the Euler steps, each from the same point and the same cache
 
 

@@ -16,7 +16,7 @@ from pi0_model.engine.device import check_device
 from pi0_model.engine.interface import Result, StageTimes
 from pi0_model.engine.plan import Plan
 from pi0_model.engine.workspace import Workspace
-from pi0_model.sampling.passes import Trace
+from pi0_model.sampling.passes import Features, Trace
 from pi0_model.transforms import ModelInput
 
 
@@ -60,24 +60,30 @@ class Engine:
         self.workspace.prefetch_images(items, Bucket.of(items))
 
     def run(self, items: Sequence[ModelInput]) -> Result:
-        return self._run(items, after_prefix=lambda bucket: None)
+        return self._run(items, after_stage=lambda stage, bucket: None)
 
     def trace(self, items: Sequence[ModelInput], expected: Sequence[Trace]) -> list[Trace]:
         """`run`, with each item held to the course of its `expected` trace."""
+        features: list[Features] = []
         prefixes: list[torch.Tensor] = []
 
-        def exchange(bucket: Bucket) -> None:
-            prefixes.extend(self.workspace.exchange_prefixes(bucket, expected))
+        def exchange(stage: Stage, bucket: Bucket) -> None:
+            if stage == "vision":
+                features.extend(self.workspace.exchange_features(bucket, expected))
+            else:
+                prefixes.extend(self.workspace.exchange_prefixes(bucket, expected))
 
         with self.workspace.forced(expected):
             outputs = self._run(items, exchange).actions
-        return self.workspace.traces(prefixes, outputs)
+        return self.workspace.traces(features, prefixes, outputs)
 
     def check_device(self) -> None:
         check_device(self.target.device)
 
     @torch.no_grad()
-    def _run(self, items: Sequence[ModelInput], after_prefix: Callable[[Bucket], None]) -> Result:
+    def _run(
+        self, items: Sequence[ModelInput], after_stage: Callable[[Stage, Bucket], None]
+    ) -> Result:
         exact = Bucket.of(items)
         padded = self.buckets.nearest(*exact)
         bucket = padded if self._fixed_shapes else exact  # eager code takes any shape
@@ -86,10 +92,11 @@ class Engine:
             self._clock.mark(0)
             self.workspace.load_images(items, bucket)
             vision()
+            after_stage("vision", bucket)
             self.workspace.load_rest(items)  # while a GPU is busy with the images
             self._clock.mark(1)
             prefix()
-            after_prefix(bucket)
+            after_stage("prefix", bucket)
             self._clock.mark(2)
             denoise()
             while self.workspace.unfinished(bucket.batch):

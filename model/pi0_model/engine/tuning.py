@@ -161,7 +161,8 @@ class _Trials:
     def _traces(self, stages: Mapping[Stage, Work]) -> list[Trace]:
         self._workspace.clear_cache()  # or a kernel that wrote nothing would seem right
         stages["vision"]()
+        features = self._workspace.exchange_features(self._bucket, self._plain)
         stages["prefix"]()
         prefixes = self._workspace.exchange_prefixes(self._bucket, self._plain)
         stages["denoise"]()
-        return self._workspace.traces(prefixes, self._workspace.outputs(len(prefixes)))
+        return self._workspace.traces(features, prefixes, self._workspace.outputs(len(prefixes)))

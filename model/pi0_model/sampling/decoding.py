@@ -99,7 +99,8 @@ class Decoder(PrefixPasses):
     @torch.no_grad()
     def trace(self, item: ModelInput, forced: Sequence[int] | None = None) -> Trace:
         """Of the plain path, which the engine must agree with. By default on `forced_tokens`."""
-        stream, lengths, cache = self.plain_prefix(item)
+        features = self.plain_features(item)
+        stream, lengths, cache = self.plain_prefix(item, features)
         generation = self.new_generation(torch.tensor([item.stop_token], device=self.device))
         forced = forced_tokens(item) if forced is None else forced
         generation.forced[0, : len(forced)] = generation.forced.new_tensor(forced)
@@ -107,7 +108,7 @@ class Decoder(PrefixPasses):
         while not generation.done:
             self.step(lengths, cache, generation)
         prefix = self.cached_prefix(cache, 0, int(lengths))
-        return Trace(prefix, generation.hidden[0], generation.ids[0].cpu())
+        return Trace(features, prefix, generation.hidden[0], generation.ids[0].cpu())
 
 
 def forced_tokens(item: ModelInput) -> list[int]:

@@ -108,7 +108,8 @@ class Sampler(Passes):
     @torch.no_grad()
     def trace(self, item: ModelInput) -> Trace:
         """Of the plain path, which the engine must agree with."""
-        _, lengths, cache = self.plain_prefix(item)
+        features = self.plain_features(item)
+        _, lengths, cache = self.plain_prefix(item, features)
         guide = item.guide or (np.zeros_like(item.noise), np.zeros_like(item.noise[:, 0]))
         flow = Flow(
             *(torch.tensor(a[None], device=self.device) for a in (item.noise, item.state, *guide))
@@ -116,4 +117,4 @@ class Sampler(Passes):
         trajectory = self.new_trajectory(1)
         actions = self.denoise(flow, lengths, cache, PLAIN, trajectory)[0]
         prefix = self.cached_prefix(cache, 0, int(lengths))
-        return Trace(prefix, trajectory.points[0], actions.cpu())
+        return Trace(features, prefix, trajectory.points[0], actions.cpu())

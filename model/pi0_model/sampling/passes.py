@@ -24,9 +24,19 @@ from pi0_model.recipe import Recipe
 from pi0_model.transforms import ModelInput
 
 
+class Features(NamedTuple):
+    """The vision tower's output for one observation."""
+
+    values: Tensor  # [images, tokens, width]
+    # [images]: how far the plain path's values move, by relative L2, when only its roundings
+    # change. A trained tower magnifies those several times more than a random one.
+    noise: Tensor
+
+
 class Trace(NamedTuple):
     """What one observation leaves behind. Two ways to compute are compared by it."""
 
+    features: Features
     cache: Tensor  # [depth, 2, prefix tokens, head_dim]
     # π0 and π0.5: the noise, then the result of each Euler step, [steps + 1, horizon, width].
     # π0-FAST: the hidden state that chose the last token, [width].
@@ -96,13 +106,21 @@ class PrefixPasses:
     def cached_prefix(self, cache: Tensor, row: int, length: int) -> Tensor:
         return cache[:, :, row, self.suffix_slots : self.suffix_slots + length]
 
-    def plain_prefix(self, item: ModelInput) -> tuple[Tensor, Tensor, Tensor]:
-        """Eager and unpadded, for one observation: its residual stream, length and cache."""
-        pixels = np.empty((len(item.images), *item.images[0].canvas_shape), np.float32)
-        for image, canvas in zip(item.images, pixels, strict=True):
+    def plain_features(self, item: ModelInput) -> Features:
+        canvases = np.empty((len(item.images), *item.images[0].canvas_shape), np.float32)
+        for image, canvas in zip(item.images, canvases, strict=True):
             image.paint(canvas)
-        images, text = (torch.tensor(array, device=self.device) for array in (pixels, item.tokens))
-        tokens = torch.cat([self.encode_images(images).float(), self.model.embed_text(text)])
+        pixels, nudge = torch.tensor(canvases, device=self.device), 16 * torch.finfo(self.dtype).eps
+        values, nudged = (
+            self.encode_images(p).unflatten(0, (len(pixels), -1)) for p in (pixels, pixels + nudge)
+        )
+        moved = (nudged.float() - values).flatten(1).norm(dim=1)
+        return Features(values, moved / values.float().flatten(1).norm(dim=1))
+
+    def plain_prefix(self, item: ModelInput, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+        """Eager and unpadded, for one observation: its residual stream, length and cache."""
+        text = torch.tensor(item.tokens, device=self.device)
+        tokens = torch.cat([features.values.flatten(0, 1).float(), self.model.embed_text(text)])
         lengths = torch.tensor([len(tokens)], device=self.device)
         cache = self.new_cache(1, self.suffix_slots + len(tokens) + self.generated_slots)
         return self.fill_prefix(tokens[None], lengths, cache), lengths, cache

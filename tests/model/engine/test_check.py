@@ -6,18 +6,20 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from pi0_model.backends.backend import STAGES, Backend
+from pi0_model.backends.backend import ROUNDING, STAGES, Backend
 from pi0_model.backends.registry import BACKENDS
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine import startup
 from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.check import Check
+from pi0_model.engine.comparison import differences, excess
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.made_up import made_up_input
 from pi0_model.engine.plan import Plan
 from pi0_model.engine.startup import start_engine
-from pi0_model.engine.workspace import workspace_for
+from pi0_model.engine.workspace import sampler_for, workspace_for
 from pi0_model.errors import SetupError
+from pi0_model.sampling.passes import Features
 from testkit import reference
 from testkit.float32_sums import Float32Sums, like_the_kernels
 from tests.model.backends.test_int8 import HAS_INT8, needs_int8
@@ -178,3 +180,25 @@ def test_the_same_start_with_no_fault_passes_and_leaves_nothing_forced(policies,
         engine.plan,
     )
     assert (engine.run(items).actions == unchecked.run(items).actions).all()
+
+
+@pytest.mark.parametrize(
+    ("noise", "error", "passes"),
+    [
+        (0.005, 0.04, True),
+        (0.005, 0.06, False),
+        (0.03, 0.06, True),
+        (0.03, 0.2, False),
+        (1, 0.3, False),
+    ],
+)
+def test_features_may_differ_as_much_as_their_tower_magnifies_rounding(
+    policies, noise, error, passes
+):
+    model, recipe = policies["demo"]
+    plain = sampler_for(model, recipe).trace(made_up_input(recipe, model.sizes, 2, 9))
+    assert 0 < plain.features.noise.max() < 0.02
+    features = Features(plain.features.values.float(), torch.full((2,), noise))
+    actual = plain._replace(features=features._replace(values=features.values * (1 + error)))
+    found = differences(actual, plain._replace(features=features))
+    assert (excess(found, ROUNDING[torch.bfloat16]) is None) == passes

@@ -16,7 +16,7 @@ from pi0_model.engine.workspace.transfers import Canvases, Input
 from pi0_model.network.ops import Ops
 from pi0_model.sampling.decoding import Decoder
 from pi0_model.sampling.flow import Sampler
-from pi0_model.sampling.passes import Trace
+from pi0_model.sampling.passes import Features, Trace
 from pi0_model.transforms import ModelInput
 
 _LOUD_VALUE = 1e4
@@ -145,6 +145,20 @@ class Workspace(ABC):
         that may have faulted, and hide that error behind another.
         """
 
+    def exchange_features(self, bucket: Bucket, expected: Sequence[Trace]) -> list[Features]:
+        """Return each row's image features, and leave the expected ones in their place.
+
+        The prefix is then judged alone. Black slots keep the plain path's features from here on.
+        """
+        used = self._features[: bucket.batch * bucket.cameras * self._image_tokens]
+        by_row, taken = used.view(bucket.batch, bucket.cameras, self._image_tokens, -1), []
+        for row, trace in zip(by_row, expected, strict=False):
+            plain = trace.features
+            values = row[: len(plain.values)]
+            taken.append(plain._replace(values=values.clone()))
+            values.copy_(plain.values)
+        return taken
+
     def exchange_prefixes(self, bucket: Bucket, expected: Sequence[Trace]) -> list[Tensor]:
         """Return each row's keys and values, and leave the expected ones in their place.
 
@@ -160,10 +174,12 @@ class Workspace(ABC):
             cache[:, 1, row, self.sampler.suffix_slots + length :].fill_(_LOUD_VALUE)
         return taken
 
-    def traces(self, prefixes: Sequence[Tensor], outputs: NDArray[Any]) -> list[Trace]:
+    def traces(
+        self, features: Sequence[Features], prefixes: Sequence[Tensor], outputs: NDArray[Any]
+    ) -> list[Trace]:
         """Of the batch that has just run."""
         return [
-            Trace(prefix, self._states(row), torch.from_numpy(outputs[row]))
+            Trace(features[row], prefix, self._states(row), torch.from_numpy(outputs[row]))
             for row, prefix in enumerate(prefixes)
         ]
 
