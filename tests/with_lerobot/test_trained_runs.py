@@ -34,9 +34,10 @@ def test_a_run_folder_is_served_with_no_other_flag_on_the_devices_own_path(runs)
             server.address, dataset_frames(runs, "pi05_averaged.pretrained_model_ema")
         )
         with PolicyClient(server.address) as client:
-            engine = client.describe().engine
+            described = client.describe()
         assert "\npi0_engine_fallback 0" in http_get(f"{server.http}/metrics")[1]
-    assert ("cuda" in engine) == torch.cuda.is_available()
+    assert ("cuda" in described.engine) == torch.cuda.is_available()
+    assert (described.control_hz, described.state_names[0]) == (30, "pan.pos")  # the dataset's
     assert max(errors) < reference.TOLERANCE["bfloat16"]
 
 

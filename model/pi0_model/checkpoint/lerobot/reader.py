@@ -17,6 +17,7 @@ from pi0_model.checkpoint.lerobot.config import (
     features,
     read_config,
 )
+from pi0_model.checkpoint.lerobot.dataset import read_dataset_metadata
 from pi0_model.checkpoint.lerobot.version import apply_training_version
 from pi0_model.checkpoint.safetensors_file import in_our_layout, list_weights
 from pi0_model.checkpoint.stored import Extras, Stored
@@ -128,6 +129,7 @@ def read_recipe(
     if given_statistics:
         _read_given_statistics(Path(given_statistics).expanduser(), config, draft)
     _read_relative_actions(config, before.get(_RELATIVE), after.get(_ABSOLUTE), draft)
+    read_dataset_metadata(folder, draft)
     tokenize = before[_TOKENIZE]
     if tokenize.option("padding_side", str, "right") != "right":
         raise SetupError(f"{PRE}: {_TOKENIZE}: only padding_side 'right' is implemented")
