@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from testkit import reference
+from testkit import modelled, reference
 
 CLIENT_PYTHON = os.environ.get("CLIENT_PYTHON", sys.executable)
 
@@ -56,21 +56,23 @@ def test_the_documented_examples_move_a_robot(server, index):
 
 LEROBOT_ROBOT = """
 class Follower(Robot):
-    action_features = dict.fromkeys(f"joint{i}.pos" for i in range(14))
-    cameras, is_connected = CAMERAS, property(Robot.is_running)
-    def get_observation(self): return self.frames() | dict.fromkeys(self.action_features, 0.25)
-    def send_action(self, action): self.send(list(action.values()))
+    action_features = dict.fromkeys((f"joint{i}.pos" for i in reversed(range(14))), float)
+    observation_features = action_features | dict.fromkeys(CAMERAS, (480, 640, 3))
+    is_connected = property(Robot.is_running)
+    def get_observation(self): return self.frames() | {f"joint{i}.pos": i / 16 for i in range(14)}
+    def send_action(self, action): self.send(action)
 
 robot = Follower()
 """
 
 
-def test_the_documented_lerobot_loop_moves_a_robot(server):
+def test_the_documented_lerobot_loop_moves_each_joint_by_its_name(serve):
     page = (reference.DATA.parents[1] / "docs/from-lerobot.md").read_text("utf-8")
-    loop = re.search(r"```python\n(.*?)```", page, re.S)[1].replace(
-        "127.0.0.1:50051", server.address
-    )
-    assert run(f"{ROBOT}{LEROBOT_ROBOT}{loop}print(np.shape(robot.sent))") == "(30, 14)\n"
+    loop = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    names = tuple(f"joint{i}.pos" for i in range(14))
+    with serve(modelled.modelled_policy({1: 0.0}, action_names=names)) as server:
+        loop = loop.replace("127.0.0.1:50051", server.address)
+        assert run(f"{ROBOT}{LEROBOT_ROBOT}{loop}print(robot.sent[-1]['joint4.pos'])") == "0.25\n"
 
 
 def test_many_observations_with_matrices(server):

@@ -1,0 +1,1 @@
+"""`pi0-check`: is this server right for the robot that recorded this dataset?"""
