@@ -5,7 +5,7 @@ BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
 
-.PHONY: demo test test-kernels test-lerobot lint benchmark stubs check-stubs check-floor check-image pins
+.PHONY: demo test test-kernels test-lerobot test-ros lint benchmark stubs check-stubs check-floor check-image pins
 
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
@@ -18,9 +18,14 @@ test-kernels: .venv/dev-installed build/oldest-triton/installed
 	PYTHONPATH=build/oldest-triton $(BIN)/pytest -m oldest_triton tests/model/backends/triton & \
 		$(BIN)/pytest -m kernels tests/model/backends/triton; newest=$$?; wait $$! && exit $$newest
 
-# Trains with LeRobot's own code, and serves the result. `make test` skips these.
+# Trains with LeRobot's own code, serves the result, and runs LeRobot's commands on the plug-in.
+# gym-aloha needs EGL: Debian's libegl1 and libegl-mesa0. `make test` skips these.
 test-lerobot: .venv/dev-installed .venv-lerobot/installed
 	LEROBOT_PYTHON="$(CURDIR)/.venv-lerobot/bin/python" $(BIN)/pytest tests/with_lerobot
+
+# The ROS 2 node. It needs `unshare` and `ip`, for a network namespace. `make test` skips these.
+test-ros: .venv/dev-installed .venv-ros/installed
+	ROS_PYTHON="$(CURDIR)/.venv-ros/bin/python" $(BIN)/pytest tests/with_ros
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -28,13 +33,14 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/dev-installed .venv-lerobot/installed .venv-openpi/installed .venv-openvino/installed
+benchmark: .venv/dev-installed .venv-lerobot/installed .venv-ros/installed .venv-openpi/installed .venv-openvino/installed
 	$(BIN)/python -m benchmarks.around_engine
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.delay
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.robot_tools
 	$(BIN)/python -m benchmarks.openvino_peer .venv-openvino/bin/python
 	$(BIN)/python -m benchmarks.full_size_server --int8 --lerobot-python .venv-lerobot/bin/python
 
@@ -100,7 +106,14 @@ build/oldest-triton/installed: | $(BIN)/python
 	.venv-openvino/bin/pip install --quiet --requirement requirements/openvino.txt
 	touch $@
 
-.venv-lerobot/installed: requirements/lerobot.txt
+.venv-lerobot/installed: requirements/lerobot.txt pyproject.toml client/lerobot/pyproject.toml
 	PYENV_VERSION=3.12 python3.12 -m venv .venv-lerobot
-	.venv-lerobot/bin/pip install --quiet --requirement requirements/lerobot.txt
+	.venv-lerobot/bin/pip install --quiet --requirement requirements/lerobot.txt \
+		--editable . --editable client/lerobot
+	touch $@
+
+.venv-ros/installed: requirements/ros.txt pyproject.toml client/ros2/setup.py
+	PYENV_VERSION=3.11 python3.11 -m venv .venv-ros
+	.venv-ros/bin/pip install --quiet --requirement requirements/ros.txt \
+		--editable . --editable client/ros2
 	touch $@

@@ -1,0 +1,145 @@
+"""Topics and services around one Controller. All callbacks run on one thread."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from rclpy.duration import Duration
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+from sensor_msgs.msg import CompressedImage, Image, JointState
+from std_msgs.msg import String
+from std_srvs.srv import Trigger
+from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
+
+from pi0_client import PolicyError
+from pi0_ros.parameters import Parameters
+from pi0_ros.readings import Readings, name_joints
+
+# Best effort, which can receive from any publisher. In a queue of one, a late message or another
+# publisher's would push out the one that is wanted.
+_SENSORS = QoSProfile(depth=10, reliability=ReliabilityPolicy.BEST_EFFORT)
+_LATEST = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+
+
+class PolicyNode(Node):
+    def __init__(self) -> None:
+        super().__init__("pi0")
+        self._settings = settings = Parameters.declare(self)
+        self._controller = settings.make_controller()
+        self._task, self._is_running, self._status = settings.task, False, ""
+        self._readings = Readings()
+        self._hold: Any = None  # the trajectory that would cancel the last one
+
+        self._trajectories = self.create_publisher(JointTrajectory, "joint_trajectory", 10)
+        self._statuses = self.create_publisher(String, "~/status", _LATEST)
+        self.create_subscription(JointState, "joint_states", self._on_joint_state, _SENSORS)
+        kind, suffix = (CompressedImage, "/compressed") if settings.compressed else (Image, "")
+        for camera in settings.cameras:
+            topic = f"images/{camera.rpartition('.')[2]}{suffix}"
+            self.create_subscription(kind, topic, partial(self._on_image, camera), _SENSORS)
+        self.create_subscription(String, "~/task", self._on_task, 1)
+        for name, act in (("start", self._start), ("stop", self._stop), ("reset", self._reset)):
+            self.create_service(Trigger, f"~/{name}", partial(self._on_service, act))
+        self.create_timer(1 / settings.hz, self._tick)
+        self._report("stopped")
+
+    def close(self) -> None:
+        self._stop()
+        self._trajectories.wait_for_all_acked(Duration(seconds=1))
+        self.get_logger().info(str(self._controller.statistics))
+        self._controller.close()
+        self.destroy_node()
+
+    def _on_joint_state(self, message: Any) -> None:
+        self._readings.add_joint_state(message)
+
+    def _on_image(self, camera: str, message: Any) -> None:
+        self._readings.add_image(camera, message)
+
+    def _on_task(self, message: Any) -> None:
+        self._task = message.data
+
+    def _on_service(self, act: Callable[[], None], _: Any, response: Any) -> Any:
+        act()
+        response.success, response.message = True, f"{self._status}; the task is {self._task!r}"
+        return response
+
+    def _start(self) -> None:
+        if not self._is_running:
+            self._is_running = True
+            self._reset()
+
+    def _stop(self, status: str = "stopped") -> None:
+        self._is_running = False
+        self._cancel_trajectory()
+        self._report(status)
+
+    def _reset(self) -> None:
+        """Messages from before an episode show another scene, however late they arrive."""
+        self._cancel_trajectory()
+        self._controller.reset()
+        self._readings = Readings(since=self._now())
+        if self._is_running:
+            self._report("holding: the episode is starting")
+
+    def _tick(self) -> None:
+        if not self._is_running:
+            return
+        try:
+            problem = self._act()
+        except PolicyError as error:
+            self.get_logger().error(str(error))
+            return self._stop(f"stopped: {error}")
+        if problem:
+            self._cancel_trajectory()
+        self._report(f"holding: {problem}" if problem else "moving")
+
+    def _act(self) -> str | None:
+        """Publish this tick's trajectory, or say why there is none."""
+        controller, readings, settings = self._controller, self._readings, self._settings
+        if (description := controller.description) is None:
+            return controller.statistics.problem or "no replica has taken this robot yet"
+        joints = name_joints(description, settings.state_joints, settings.joints)
+        if missing := readings.missing(settings.cameras, joints.sensed):
+            return f"no message with a stamp in this episode has come for {missing}"
+        to_monotonic = time.monotonic() - self._now()
+        stamps = {name: at + to_monotonic for name, at in readings.stamps(joints.sensed).items()}
+        state = np.array(readings.state(joints.sensed))
+        action = controller.step(readings.frames(), state, self._task, stamps=stamps)
+        if action is None:
+            return controller.statistics.problem
+        ahead = controller.pending()[: max(int(settings.lookahead * settings.hz), 0)]
+        self._trajectories.publish(self._trajectory(joints.commanded, [action, *ahead]))
+        self._hold = self._trajectory(joints.commanded, [action])
+        return None
+
+    def _cancel_trajectory(self) -> None:
+        """With its first point alone. Controllers differ in what an empty trajectory means, and
+        a gripper that was sent to its measured position would let go."""
+        if self._hold is not None:
+            self._trajectories.publish(self._hold)
+            self._hold = None
+
+    def _trajectory(self, joints: list[str], actions: list[Any]) -> Any:
+        """It has no stamp, which means that it starts when it arrives."""
+        points = [
+            JointTrajectoryPoint(
+                positions=action.tolist(),
+                time_from_start=Duration(seconds=step / self._settings.hz).to_msg(),
+            )
+            for step, action in enumerate(actions, 1)
+        ]
+        return JointTrajectory(joint_names=joints, points=points)
+
+    def _report(self, status: str) -> None:
+        if status != self._status:
+            self._status = status
+            self._statuses.publish(String(data=status))
+        if status.startswith("holding"):
+            self.get_logger().info(status, throttle_duration_sec=2.0)
+
+    def _now(self) -> float:
+        return float(self.get_clock().now().nanoseconds / 1e9)
