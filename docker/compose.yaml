@@ -6,13 +6,14 @@ services:
     image: pi0-serve:0.3.0
     build: {context: .., dockerfile: docker/Dockerfile}
     pull_policy: build
-    # The first start makes a token, which the volume then keeps.
+    # The first start makes a token for robots and one for operators, which the volume then keeps.
     entrypoint:
       - sh
       - -c
       - >-
-        test -s "$$PI0_TOKEN_FILE"
-        || python -c "import secrets; print(secrets.token_hex(20))" > "$$PI0_TOKEN_FILE";
+        for file in "$$PI0_TOKEN_FILE" "$$PI0_OPERATOR_TOKEN_FILE"; do
+        test -s "$$file" || python -c "import secrets; print(secrets.token_hex(20))" > "$$file";
+        done;
         exec pi0-serve
     environment:
       PI0_CHECKPOINT: ${PI0_CHECKPOINT:-demo}
@@ -20,6 +21,7 @@ services:
       PI0_DEVICE: cpu  # compose.gpu.yaml gives it a GPU
       PI0_OPENPI_PORT: "8000"
       PI0_TOKEN_FILE: /cache/tokens
+      PI0_OPERATOR_TOKEN_FILE: /cache/operator-tokens
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["${LISTEN:-127.0.0.1}:50051:50051", "${LISTEN:-127.0.0.1}:8000:8000"]
     volumes: ["cache:/cache", "${CHECKPOINTS:-checkpoints}:/checkpoints:ro"]

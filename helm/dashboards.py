@@ -71,6 +71,11 @@ def heat_map(title, description, metric):
     )
 
 
+def worst_robots(title, description, unit, metric):
+    query = f"topk(10, max by (robot) ({now(f'worst_robot_{metric}')}))"
+    return graph(title, description, unit, {"{{robot}}": query})
+
+
 def variable(name, selector):
     return {
         "type": "query", "name": name, "datasource": SOURCE, "refresh": 2, "sort": 1,
@@ -174,6 +179,19 @@ def dashboards():
             "percentunit",
             f"{rate('states_out_of_range_total')} / {chunks}",
             0.01,
+        ),
+        worst_robots(
+            "Most starved robots", "Their share of the last minute.", "percentunit", "starved_share"
+        ),
+        worst_robots("Slowest round trips", "Each robot's latest.", "s", "round_trip_seconds"),
+        worst_robots(
+            "Longest silences", "Past 3 s, a robot counts as cut off.", "s", "silence_seconds"
+        ),
+        graph(
+            "Cut off and held",
+            "A replica counts a robot that it has lost for ten minutes.",
+            "short",
+            {"cut off": f"sum({now('robots_cut_off')})", "held": f"sum({now('robots_held')})"},
         ),
         graph(
             "Robots by replica",

@@ -1,5 +1,6 @@
 """The robot's control loop: one call per tick, which never blocks."""
 
+import socket
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,7 +18,13 @@ from pi0_client.control.sensors import on_monotonic_clock
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import PolicyError, PolicyTimeout
 from pi0_client.link.link import Link
-from pi0_client.wire.names import Joints, by_name, check_action_names
+from pi0_client.wire.names import (
+    LONGEST_ROBOT_NAME,
+    Joints,
+    by_name,
+    check_action_names,
+    read_robot_name,
+)
 from pi0_client.wire.replies import Chunk, Description
 from pi0_client.wire.requests import order_state
 
@@ -34,6 +41,7 @@ class Controller:
         hz: float = 50,
         *,
         credentials: Credentials = ANONYMOUS,
+        name: str | None = None,
         replan_after: int | None = None,
         stop_and_wait: bool = False,
         rtc: bool = True,
@@ -54,8 +62,10 @@ class Controller:
         if not addresses:
             raise ValueError("Controller needs an address")
         absent = [absent_cameras] if isinstance(absent_cameras, str) else absent_cameras
+        name = socket.gethostname()[:LONGEST_ROBOT_NAME] if name is None else name
         options = Options(
             hz=hz,
+            name=read_robot_name(name),
             replan_after=replan_after,
             stop_and_wait=stop_and_wait,
             rtc=rtc,
@@ -106,6 +116,7 @@ class Controller:
         loop, link, now = self._loop, self._link, time.monotonic()
         with self._stopping_on_error():
             status = link.status
+            loop.obey(status.hold)
             loop.begin_tick(now, prompt, status.description)
             if (description := status.description) is None:
                 return loop.next_action(now, ())  # None, since no replica has taken the robot
@@ -121,7 +132,9 @@ class Controller:
             if chunk and self._on_chunk:
                 self._on_chunk(chunk, delay.total)
         with self._stopping_on_error():
+            loop.obey(link.hold)  # the link may have confirmed one during this tick
             action = loop.next_action(now, vector)
+        link.tick_counts = loop.tick_counts
         if action is not None and isinstance(state, Mapping):
             return by_name(action, description.action_names)
         return action
@@ -131,19 +144,27 @@ class Controller:
 
         It ends before the first action that would break `limits` or `max_step`.
         """
+        self._loop.obey(self._link.hold)
         return self._loop.pending()
 
     def wait(self, timeout: float = DEFAULT_TIMEOUT) -> None:
-        """Block until another `step` is worth calling: before the first, or after a None."""
+        """Block until another `step` is worth calling: before the first, or after a None.
+
+        A hold is no fault, so while one lasts, this returns at the timeout and does not raise.
+        """
         started, link, loop = time.monotonic(), self._link, self._loop
         if loop.next_action_at is not None:
             time.sleep(max(min(loop.next_action_at - started, timeout), 0))
             return
         while self._stop_link.alive:
             link.changed.clear()
-            if link.has_replies or (link.status.address and not loop.awaits_chunk):
+            loop.obey(link.hold)
+            is_held = loop.hold.reason is not None
+            if link.has_replies or (link.status.address and not (loop.awaits_chunk or is_held)):
                 break
             if not link.changed.wait(started + timeout - time.monotonic()):
+                if is_held:
+                    break
                 raise link.status.problem or PolicyTimeout(f"no chunk came in {timeout:g} s")
         loop.discount_wait(time.monotonic() - started)
 
@@ -160,13 +181,15 @@ class Controller:
     @property
     def statistics(self) -> Statistics:
         status, counts = self._link.status, self._loop.statistics
+        problem = status.hold.reason or status.problem or counts.problem
         return replace(
             counts,
             refused_joins=status.refused_joins,
             moves=status.moves,
             address=status.address,
             jpeg_quality=status.jpeg_quality,
-            problem=str(status.problem) if status.problem else counts.problem,
+            held=status.hold.reason is not None,
+            problem=str(problem) if problem else None,
         )
 
     def close(self) -> None:

@@ -25,6 +25,10 @@ class ServerBusy(ServerUnavailable):
     """The server's admitted robots left it no time for this request."""
 
 
+class RobotHeld(PolicyError):
+    """An operator holds this robot, so it gets no chunk until `pi0-ctl resume`."""
+
+
 class UnsafeAction(PolicyError):
     """The next action would have broken the robot's `limits` or `max_step`."""
 

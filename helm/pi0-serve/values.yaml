@@ -39,6 +39,8 @@ spareGpu: false
 auth:
   # A Secret whose key "tokens" is the token file. Empty: the chart makes one, with one token.
   existingSecret: ""
+  # The same for operators, who list and hold robots with pi0-ctl.
+  operatorSecret: ""
 tls:
   # A kubernetes.io/tls Secret.
   secret: ""

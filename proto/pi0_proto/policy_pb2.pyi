@@ -101,6 +101,39 @@ RESIZE_RULE_PILLOW_BILINEAR: ResizeRule.ValueType  # 2
 """Pillow's BILINEAR on 8-bit pixels, which antialiases and rounds."""
 global___ResizeRule = ResizeRule
 
+class _RobotState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RobotStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RobotState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROBOT_STATE_UNSPECIFIED: _RobotState.ValueType  # 0
+    ROBOT_STATE_IDLE: _RobotState.ValueType  # 1
+    """It is executing no actions, and is not short of any."""
+    ROBOT_STATE_MOVING: _RobotState.ValueType  # 2
+    ROBOT_STATE_STARVING: _RobotState.ValueType  # 3
+    """It has just run out of actions while it moved."""
+    ROBOT_STATE_HELD: _RobotState.ValueType  # 4
+    ROBOT_STATE_CUT_OFF: _RobotState.ValueType  # 5
+    """It has fallen silent, or its stream ended without Status.leaving in the last ten minutes."""
+    ROBOT_STATE_ASKING: _RobotState.ValueType  # 6
+    """It sends no Status, but has just sent a request."""
+
+class RobotState(_RobotState, metaclass=_RobotStateEnumTypeWrapper): ...
+
+ROBOT_STATE_UNSPECIFIED: RobotState.ValueType  # 0
+ROBOT_STATE_IDLE: RobotState.ValueType  # 1
+"""It is executing no actions, and is not short of any."""
+ROBOT_STATE_MOVING: RobotState.ValueType  # 2
+ROBOT_STATE_STARVING: RobotState.ValueType  # 3
+"""It has just run out of actions while it moved."""
+ROBOT_STATE_HELD: RobotState.ValueType  # 4
+ROBOT_STATE_CUT_OFF: RobotState.ValueType  # 5
+"""It has fallen silent, or its stream ended without Status.leaving in the last ten minutes."""
+ROBOT_STATE_ASKING: RobotState.ValueType  # 6
+"""It sends no Status, but has just sent a request."""
+global___RobotState = RobotState
+
 class _Notice:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -112,6 +145,8 @@ class _NoticeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """Every 40 ms while a request is waiting and the engine is making progress."""
     NOTICE_DRAINING: _Notice.ValueType  # 2
     """The server will exit soon. It serves this stream meanwhile; join another replica, then close."""
+    NOTICE_ORDER: _Notice.ValueType  # 3
+    """See InferResponse.order. Only a stream that joined with a name gets these."""
 
 class Notice(_Notice, metaclass=_NoticeEnumTypeWrapper): ...
 
@@ -120,6 +155,8 @@ NOTICE_WORKING: Notice.ValueType  # 1
 """Every 40 ms while a request is waiting and the engine is making progress."""
 NOTICE_DRAINING: Notice.ValueType  # 2
 """The server will exit soon. It serves this stream meanwhile; join another replica, then close."""
+NOTICE_ORDER: Notice.ValueType  # 3
+"""See InferResponse.order. Only a stream that joined with a name gets these."""
 global___Notice = Notice
 
 class _ErrorCode:
@@ -139,6 +176,10 @@ class _ErrorCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The robots that have joined left no time for it. Ask again, or ask another replica. A stream
     that joined with a rate never gets this.
     """
+    ERROR_CODE_HELD: _ErrorCode.ValueType  # 5
+    """An operator holds this robot, or did while the request waited. A stream that joined with no
+    name never gets this: its request waits until the hold ends, and is then Superseded.
+    """
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper): ...
 
@@ -152,6 +193,10 @@ ERROR_CODE_TOO_MANY_REQUESTS: ErrorCode.ValueType  # 3
 ERROR_CODE_BUSY: ErrorCode.ValueType  # 4
 """The robots that have joined left no time for it. Ask again, or ask another replica. A stream
 that joined with a rate never gets this.
+"""
+ERROR_CODE_HELD: ErrorCode.ValueType  # 5
+"""An operator holds this robot, or did while the request waited. A stream that joined with no
+name never gets this: its request waits until the hold ends, and is then Superseded.
 """
 global___ErrorCode = ErrorCode
 
@@ -344,7 +389,7 @@ global___Limits = Limits
 
 @typing_extensions.final
 class InferRequest(google.protobuf.message.Message):
-    """One observation, or a join."""
+    """One observation, a join or a status."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -358,6 +403,7 @@ class InferRequest(google.protobuf.message.Message):
     DEADLINE_MS_FIELD_NUMBER: builtins.int
     JOIN_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Any number that the client likes. The response repeats it."""
     @property
@@ -387,6 +433,9 @@ class InferRequest(google.protobuf.message.Message):
         """If set, this is no observation, and only request_id is read beside it."""
     @property
     def report(self) -> global___Report: ...
+    @property
+    def status(self) -> global___Status:
+        """If set, this is no observation, and it gets no response. Only after Joined.takes_status."""
     def __init__(
         self,
         *,
@@ -400,15 +449,48 @@ class InferRequest(google.protobuf.message.Message):
         deadline_ms: builtins.float | None = ...,
         join: global___Join | None = ...,
         report: global___Report | None = ...,
+        status: global___Status | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "report", b"report", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "report", b"report", "seed", b"seed", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state", "status", b"status"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_deadline_ms", b"_deadline_ms"]) -> typing_extensions.Literal["deadline_ms"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["randomness", b"randomness"]) -> typing_extensions.Literal["noise", "seed"] | None: ...
 
 global___InferRequest = InferRequest
+
+@typing_extensions.final
+class Status(google.protobuf.message.Message):
+    """A robot that joined with a name sends this when it starts to use the stream, once a second from
+    then on, and after each Order. After three silent seconds it counts as cut off.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    STARVED_SHARE_FIELD_NUMBER: builtins.int
+    OBEYED_ORDER_FIELD_NUMBER: builtins.int
+    LEAVING_FIELD_NUMBER: builtins.int
+    state: global___RobotState.ValueType
+    """Idle, moving, starving or held."""
+    starved_share: builtins.float
+    """Of the ticks on which it was in motion in the last minute, from 0 to 1."""
+    obeyed_order: builtins.int
+    """The number of the last Order on this stream that it has carried out."""
+    leaving: builtins.bool
+    """It leaves on purpose, so it is not cut off. The server ends the stream."""
+    def __init__(
+        self,
+        *,
+        state: global___RobotState.ValueType = ...,
+        starved_share: builtins.float = ...,
+        obeyed_order: builtins.int = ...,
+        leaving: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["leaving", b"leaving", "obeyed_order", b"obeyed_order", "starved_share", b"starved_share", "state", b"state"]) -> None: ...
+
+global___Status = Status
 
 @typing_extensions.final
 class Report(google.protobuf.message.Message):
@@ -472,6 +554,7 @@ class Join(google.protobuf.message.Message):
     DEADLINE_MS_FIELD_NUMBER: builtins.int
     CAMERAS_FIELD_NUMBER: builtins.int
     ROBOT_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     requests_per_second: builtins.float
     """0 for a robot that stops while it waits. It reserves nothing, and is always admitted. Past a
     burst of three, requests beyond this rate wait for spare time, or until the rate allows them.
@@ -484,6 +567,10 @@ class Join(google.protobuf.message.Message):
     """Random, and kept across reconnections. A join takes over the reservation of an older stream
     with the same id, so that a robot is not locked out by its own dead stream.
     """
+    name: builtins.str
+    """For operators: any text of at most 64 characters, which other robots may share. A robot that
+    gives one promises to send a Status and to obey each Order.
+    """
     def __init__(
         self,
         *,
@@ -491,8 +578,9 @@ class Join(google.protobuf.message.Message):
         deadline_ms: builtins.float = ...,
         cameras: builtins.int = ...,
         robot_id: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["cameras", b"cameras", "deadline_ms", b"deadline_ms", "requests_per_second", b"requests_per_second", "robot_id", b"robot_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["cameras", b"cameras", "deadline_ms", b"deadline_ms", "name", b"name", "requests_per_second", b"requests_per_second", "robot_id", b"robot_id"]) -> None: ...
 
 global___Join = Join
 
@@ -583,6 +671,7 @@ class InferResponse(google.protobuf.message.Message):
     SUPERSEDED_FIELD_NUMBER: builtins.int
     JOINED_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """0 for a notice, and if the request could not be parsed."""
     @property
@@ -595,6 +684,9 @@ class InferResponse(google.protobuf.message.Message):
     def joined(self) -> global___Joined: ...
     notice: global___Notice.ValueType
     """Answers no request. Only a stream that has joined gets these."""
+    @property
+    def order(self) -> global___Order:
+        """With NOTICE_ORDER."""
     def __init__(
         self,
         *,
@@ -604,26 +696,59 @@ class InferResponse(google.protobuf.message.Message):
         superseded: global___Superseded | None = ...,
         joined: global___Joined | None = ...,
         notice: global___Notice.ValueType = ...,
+        order: global___Order | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "outcome", b"outcome", "superseded", b"superseded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "outcome", b"outcome", "request_id", b"request_id", "superseded", b"superseded"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "order", b"order", "outcome", b"outcome", "superseded", b"superseded"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "order", b"order", "outcome", b"outcome", "request_id", b"request_id", "superseded", b"superseded"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["outcome", b"outcome"]) -> typing_extensions.Literal["chunk", "error", "superseded", "joined", "notice"] | None: ...
 
 global___InferResponse = InferResponse
+
+@typing_extensions.final
+class Order(google.protobuf.message.Message):
+    """To hold, a robot drops its actions, and asks for none until an order to resume. It stays held on
+    any other stream. An order to hold may come just before Joined.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """It counts up from 1 on each stream."""
+    hold: builtins.bool
+    """Otherwise, resume."""
+    reason: builtins.str
+    """Why it is held, for people to read."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        hold: builtins.bool = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["hold", b"hold", "number", b"number", "reason", b"reason"]) -> None: ...
+
+global___Order = Order
 
 @typing_extensions.final
 class Joined(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    TAKES_STATUS_FIELD_NUMBER: builtins.int
     fingerprint: builtins.str
     """As in DescribeResponse."""
+    takes_status: builtins.bool
+    """The join had a name, and this server reads InferRequest.status."""
     def __init__(
         self,
         *,
         fingerprint: builtins.str = ...,
+        takes_status: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "takes_status", b"takes_status"]) -> None: ...
 
 global___Joined = Joined
 
@@ -749,3 +874,109 @@ class Superseded(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Superseded = Superseded
+
+@typing_extensions.final
+class ListRobotsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListRobotsRequest = ListRobotsRequest
+
+@typing_extensions.final
+class OrderRequest(google.protobuf.message.Message):
+    """The latest order that covers a robot decides, so one robot can be resumed while all are held."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALL_FIELD_NUMBER: builtins.int
+    ROBOT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    all: builtins.bool
+    robot: builtins.str
+    """Every robot of this name."""
+    reason: builtins.str
+    """For the log and the robots. Only its first 200 characters are kept."""
+    def __init__(
+        self,
+        *,
+        all: builtins.bool = ...,
+        robot: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["all", b"all", "robot", b"robot", "target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["all", b"all", "reason", b"reason", "robot", b"robot", "target", b"target"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["target", b"target"]) -> typing_extensions.Literal["all", "robot"] | None: ...
+
+global___OrderRequest = OrderRequest
+
+@typing_extensions.final
+class RobotList(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROBOTS_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    @property
+    def robots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RobotEntry]: ...
+    policy: builtins.str
+    """As in DescribeResponse; empty while the server loads."""
+    fingerprint: builtins.str
+    def __init__(
+        self,
+        *,
+        robots: collections.abc.Iterable[global___RobotEntry] | None = ...,
+        policy: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "policy", b"policy", "robots", b"robots"]) -> None: ...
+
+global___RobotList = RobotList
+
+@typing_extensions.final
+class RobotEntry(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    LAST_HEARD_SECONDS_FIELD_NUMBER: builtins.int
+    ROUND_TRIP_MS_FIELD_NUMBER: builtins.int
+    STARVED_SHARE_FIELD_NUMBER: builtins.int
+    CAN_CONFIRM_FIELD_NUMBER: builtins.int
+    CONFIRMED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Join.name. Without one, the name of its token, or else its IP address."""
+    id: builtins.str
+    """Join.robot_id, which is the same on every replica. Without one, it is random."""
+    peer: builtins.str
+    """Its address, as the server sees it."""
+    state: global___RobotState.ValueType
+    last_heard_seconds: builtins.float
+    round_trip_ms: builtins.float
+    """As in its latest Report; 0 if it has sent none."""
+    starved_share: builtins.float
+    """As in its latest Status."""
+    can_confirm: builtins.bool
+    """It sends a Status."""
+    confirmed: builtins.bool
+    """It has carried out every order that it was sent."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        id: builtins.str = ...,
+        peer: builtins.str = ...,
+        state: global___RobotState.ValueType = ...,
+        last_heard_seconds: builtins.float = ...,
+        round_trip_ms: builtins.float = ...,
+        starved_share: builtins.float = ...,
+        can_confirm: builtins.bool = ...,
+        confirmed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["can_confirm", b"can_confirm", "confirmed", b"confirmed", "id", b"id", "last_heard_seconds", b"last_heard_seconds", "name", b"name", "peer", b"peer", "round_trip_ms", b"round_trip_ms", "starved_share", b"starved_share", "state", b"state"]) -> None: ...
+
+global___RobotEntry = RobotEntry

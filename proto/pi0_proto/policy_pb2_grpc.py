@@ -43,7 +43,8 @@ class PolicyServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Infer(self, request_iterator, context):
-        """One long-lived stream per robot. Each request gets exactly one response, not always in order.
+        """One long-lived stream per robot. Each request gets exactly one response, not always in order;
+        a Status gets none.
         A bad request does not end the stream; only a message over Limits.max_message_bytes does.
         Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
         """
@@ -108,5 +109,144 @@ class PolicyService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/pi0.v1.PolicyService/Infer',
             pi0__proto_dot_policy__pb2.InferRequest.SerializeToString,
             pi0__proto_dot_policy__pb2.InferResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class OperatorServiceStub(object):
+    """For those who run the fleet. These calls need an operator's token, unless the server is open to
+    everyone on loopback; without it they end with PERMISSION_DENIED. Each covers this replica alone,
+    and answers at once: call ListRobots until the robots have confirmed an order.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListRobots = channel.unary_unary(
+                '/pi0.v1.OperatorService/ListRobots',
+                request_serializer=pi0__proto_dot_policy__pb2.ListRobotsRequest.SerializeToString,
+                response_deserializer=pi0__proto_dot_policy__pb2.RobotList.FromString,
+                )
+        self.Hold = channel.unary_unary(
+                '/pi0.v1.OperatorService/Hold',
+                request_serializer=pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
+                response_deserializer=pi0__proto_dot_policy__pb2.RobotList.FromString,
+                )
+        self.Resume = channel.unary_unary(
+                '/pi0.v1.OperatorService/Resume',
+                request_serializer=pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
+                response_deserializer=pi0__proto_dot_policy__pb2.RobotList.FromString,
+                )
+
+
+class OperatorServiceServicer(object):
+    """For those who run the fleet. These calls need an operator's token, unless the server is open to
+    everyone on loopback; without it they end with PERMISSION_DENIED. Each covers this replica alone,
+    and answers at once: call ListRobots until the robots have confirmed an order.
+    """
+
+    def ListRobots(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Hold(self, request, context):
+        """The robots get no more chunks, and those that send a Status are told to stop. The order also
+        covers robots that join later, until this server exits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a hold, also one that a robot brought from another replica.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_OperatorServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListRobots': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRobots,
+                    request_deserializer=pi0__proto_dot_policy__pb2.ListRobotsRequest.FromString,
+                    response_serializer=pi0__proto_dot_policy__pb2.RobotList.SerializeToString,
+            ),
+            'Hold': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=pi0__proto_dot_policy__pb2.OrderRequest.FromString,
+                    response_serializer=pi0__proto_dot_policy__pb2.RobotList.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=pi0__proto_dot_policy__pb2.OrderRequest.FromString,
+                    response_serializer=pi0__proto_dot_policy__pb2.RobotList.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'pi0.v1.OperatorService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class OperatorService(object):
+    """For those who run the fleet. These calls need an operator's token, unless the server is open to
+    everyone on loopback; without it they end with PERMISSION_DENIED. Each covers this replica alone,
+    and answers at once: call ListRobots until the robots have confirmed an order.
+    """
+
+    @staticmethod
+    def ListRobots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pi0.v1.OperatorService/ListRobots',
+            pi0__proto_dot_policy__pb2.ListRobotsRequest.SerializeToString,
+            pi0__proto_dot_policy__pb2.RobotList.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pi0.v1.OperatorService/Hold',
+            pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
+            pi0__proto_dot_policy__pb2.RobotList.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pi0.v1.OperatorService/Resume',
+            pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
+            pi0__proto_dot_policy__pb2.RobotList.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

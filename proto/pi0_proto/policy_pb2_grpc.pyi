@@ -23,7 +23,8 @@ class PolicyServiceStub:
         pi0_proto.policy_pb2.InferRequest,
         pi0_proto.policy_pb2.InferResponse,
     ]
-    """One long-lived stream per robot. Each request gets exactly one response, not always in order.
+    """One long-lived stream per robot. Each request gets exactly one response, not always in order;
+    a Status gets none.
     A bad request does not end the stream; only a message over Limits.max_message_bytes does.
     Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
     """
@@ -47,9 +48,65 @@ class PolicyServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: collections.abc.Iterator[pi0_proto.policy_pb2.InferRequest],
         context: grpc.ServicerContext,
     ) -> collections.abc.Iterator[pi0_proto.policy_pb2.InferResponse]:
-        """One long-lived stream per robot. Each request gets exactly one response, not always in order.
+        """One long-lived stream per robot. Each request gets exactly one response, not always in order;
+        a Status gets none.
         A bad request does not end the stream; only a message over Limits.max_message_bytes does.
         Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
         """
 
 def add_PolicyServiceServicer_to_server(servicer: PolicyServiceServicer, server: grpc.Server) -> None: ...
+
+class OperatorServiceStub:
+    """For those who run the fleet. These calls need an operator's token, unless the server is open to
+    everyone on loopback; without it they end with PERMISSION_DENIED. Each covers this replica alone,
+    and answers at once: call ListRobots until the robots have confirmed an order.
+    """
+
+    def __init__(self, channel: grpc.Channel) -> None: ...
+    ListRobots: grpc.UnaryUnaryMultiCallable[
+        pi0_proto.policy_pb2.ListRobotsRequest,
+        pi0_proto.policy_pb2.RobotList,
+    ]
+    Hold: grpc.UnaryUnaryMultiCallable[
+        pi0_proto.policy_pb2.OrderRequest,
+        pi0_proto.policy_pb2.RobotList,
+    ]
+    """The robots get no more chunks, and those that send a Status are told to stop. The order also
+    covers robots that join later, until this server exits.
+    """
+    Resume: grpc.UnaryUnaryMultiCallable[
+        pi0_proto.policy_pb2.OrderRequest,
+        pi0_proto.policy_pb2.RobotList,
+    ]
+    """Ends a hold, also one that a robot brought from another replica."""
+
+class OperatorServiceServicer(metaclass=abc.ABCMeta):
+    """For those who run the fleet. These calls need an operator's token, unless the server is open to
+    everyone on loopback; without it they end with PERMISSION_DENIED. Each covers this replica alone,
+    and answers at once: call ListRobots until the robots have confirmed an order.
+    """
+
+    @abc.abstractmethod
+    def ListRobots(
+        self,
+        request: pi0_proto.policy_pb2.ListRobotsRequest,
+        context: grpc.ServicerContext,
+    ) -> pi0_proto.policy_pb2.RobotList: ...
+    @abc.abstractmethod
+    def Hold(
+        self,
+        request: pi0_proto.policy_pb2.OrderRequest,
+        context: grpc.ServicerContext,
+    ) -> pi0_proto.policy_pb2.RobotList:
+        """The robots get no more chunks, and those that send a Status are told to stop. The order also
+        covers robots that join later, until this server exits.
+        """
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request: pi0_proto.policy_pb2.OrderRequest,
+        context: grpc.ServicerContext,
+    ) -> pi0_proto.policy_pb2.RobotList:
+        """Ends a hold, also one that a robot brought from another replica."""
+
+def add_OperatorServiceServicer_to_server(servicer: OperatorServiceServicer, server: grpc.Server) -> None: ...

@@ -44,6 +44,9 @@ class Settings(BaseSettings, PolicySettings):
     token_file: Path | None = Field(
         None, description="A line is TOKEN or NAME: TOKEN. Changes apply at once."
     )
+    operator_token_file: Path | None = Field(
+        None, description="The same, for those who may list, hold and resume robots."
+    )
     tls_cert: Path | None = Field(None, description="The server's certificate chain, as PEM.")
     tls_key: Path | None = Field(None, description="Its private key.")
     tls_client_ca: Path | None = Field(

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pi0_server.settings import Settings, is_from_kubernetes
 
 # Losing one of these opens the door, so an empty one does not count as unset.
-_GUARDS = ("TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA")
+_GUARDS = ("TOKEN_FILE", "OPERATOR_TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA")
 # A later value may override an earlier one, as a chart's extra arguments do, but not for these.
 _ONLY_ONCE = (
     *("--checkpoint", "--base-checkpoint", "--config", "--recipe", "--norm-stats", "--tokenizer"),
     *("--action-tokenizer", "--token-file", "--tls-cert", "--tls-key", "--tls-client-ca"),
+    "--operator-token-file",
 )
 
 

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from pi0_client import Credentials, PolicyClient
+from pi0_client.commands import ctl
 from testkit.server_process import ServerProcess
 from tests.deployment import image
 from tests.deployment.tools import CHART, ROOT, run
@@ -55,3 +56,7 @@ def test_compose_is_valid_and_its_server_starts_with_a_token(tmp_path):
         credentials = Credentials(token_file=variables["PI0_TOKEN_FILE"])
         with PolicyClient(server.address, credentials=credentials) as client:
             assert client.describe().action_names == ("x", "y", "opening")
+        for variable, status in (("PI0_OPERATOR_TOKEN_FILE", 0), ("PI0_TOKEN_FILE", 1)):
+            assert (
+                ctl.main(["robots", server.address, "--token-file", variables[variable]]) == status
+            )

@@ -16,6 +16,7 @@ import trustme
 import yaml
 
 from pi0_client import Credentials, PolicyClient, Unauthorized
+from pi0_client.commands import ctl
 from pi0_demo.simulated_robot import SimulatedRobot
 from pi0_server.settings import Settings
 from testkit.server_process import COMMAND, ServerProcess, http_get
@@ -206,6 +207,10 @@ def test_with_every_option_the_container_starts_and_its_probes_pass(cluster, tmp
         with PolicyClient(server.address, credentials=credentials) as client:
             assert client.infer(robot.frames(), robot.joints(), robot.task).actions.shape == (50, 3)
             assert client.describe().rtc_mode == "trained"
+        operator = tls | {"token-file": tmp_path / "etc/pi0/operators/tokens"}
+        assert (
+            ctl.main(["robots", server.address, *(f"--{k}={v}" for k, v in operator.items())]) == 0
+        )
 
     monitoring = "/apis/monitoring.coreos.com/v1/namespaces/robots"
     wanted = cluster.call(f"{monitoring}/servicemonitors/pi0-serve")["spec"]["selector"][

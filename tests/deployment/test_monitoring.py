@@ -12,6 +12,7 @@ import pytest
 import yaml
 from grafana_foundation_sdk.models import dashboard, prometheus
 
+from pi0_client import Controller
 from pi0_client.commands.load import run_load
 from testkit.modelled import MODELS, modelled_policy
 from testkit.server_process import http_get
@@ -86,7 +87,7 @@ def test_every_dashboard_query_returns_data_from_a_loaded_server(serve, tmp_path
             for row in json.loads(get("api/v1/query", query=query)[1])["data"]["result"]
         ]
 
-    with serve(modelled_policy(MODELS["h100"])) as server:
+    with serve(modelled_policy(MODELS["h100"])) as server, Controller(server.address):
         settings["global"]["scrape_interval"], settings["rule_files"] = "200ms", [str(ALERTS)]
         settings["scrape_configs"][0]["static_configs"][0]["targets"] = [server.metrics_url[7:]]
         (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
@@ -111,6 +112,8 @@ def test_every_dashboard_query_returns_data_from_a_loaded_server(serve, tmp_path
 
 HEALTHY = {
     "pi0_ready": "1+0x30",
+    "pi0_robots": "4+0x12 3+0x17",
+    "pi0_robots_cut_off": "0+0x1 1+0x8 0+0x19",  # of a robot that had failed over
     "pi0_spare_robots": "0+0x30",
     "pi0_robots_refused_total": "0+0x30",
     "pi0_robot_ticks_total": "0+3000x30",
@@ -128,6 +131,7 @@ HEALTHY = {
 TROUBLES = {
     "Pi0NoReplicaReady": ("pi0_ready", "0+0x30", None),
     "Pi0RobotsStarving": ("pi0_robot_starved_ticks_total", "0+30x30", {}),
+    "Pi0RobotCutOff": ("pi0_robots_cut_off", "0+0x12 1+0x17", None),
     "Pi0DeadlinesMissed": ("pi0_deadlines_missed_total", "0+12x30", {}),
     "Pi0FleetFull": ("pi0_robots_refused_total", "0+60x30", None),
     "Pi0InferenceFailing": (

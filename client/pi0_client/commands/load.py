@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pi0_client import Chunk, Controller, Credentials, Description, PolicyClient, PolicyError
+from pi0_client.commands import flags
 from pi0_client.commands.relay import Faults, Relay
 from pi0_client.control.positions import position_joints
 from pi0_client.credentials import ANONYMOUS
@@ -91,7 +92,8 @@ def run_load(
 
     with ExitStack() as stack:
         fleet = []
-        for _ in range(robots):  # joined before the clock starts, and one by one like real robots
+        for number in range(robots):  # joined before the clock starts, one by one like real robots
+            options["name"] = f"pi0-load-{number + 1}"
             fleet.append(
                 Controller(addresses, hz, credentials=credentials, on_chunk=record, **options)
             )
@@ -191,16 +193,9 @@ def main() -> None:
     link.add_argument("--late-share", type=float, default=0, help="of requests, from 0 to 1")
     link.add_argument("--late-ms", default="300-1000", help="how late those are", **span)
     link.add_argument("--megabits", type=float, help="a second, each way")
-    security = parser.add_argument_group("credentials, as in docs/security.md")
-    names = "token_file", "ca", "certificate", "key", "server_name"
-    for name in names:
-        security.add_argument(f"--{name.replace('_', '-')}")
-    security.add_argument("--tls", action="store_true")
+    flags.add_credentials(parser)
     arguments = parser.parse_args()
-    try:
-        credentials = Credentials(**{name: getattr(arguments, name) for name in (*names, "tls")})
-    except ValueError as error:
-        parser.error(str(error))
+    credentials = flags.read_credentials(parser, arguments)
     for name in ("robots", "hz", "seconds", "replan_after", "megabits"):
         if (value := getattr(arguments, name)) is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive")

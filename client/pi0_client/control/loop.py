@@ -20,6 +20,7 @@ from pi0_client.errors import (
     InferenceFailed,
     InvalidObservation,
     PolicyError,
+    RobotHeld,
     ServerUnavailable,
     Superseded,
 )
@@ -49,7 +50,13 @@ class Statistics:
     fingerprint: str | None = None  # of the latest chunk
     far_state: tuple[int, ...] = ()  # likewise
     jpeg_quality: int | None = None  # None while frames are sent uncompressed
+    held: bool = False  # by an operator
     problem: str | None = None  # why no replica takes this robot, or else why `step` gave None
+
+
+class Hold(NamedTuple):
+    number: int = 0  # so that a hold which ends between two ticks still drops the actions
+    reason: str | None = None  # None while the robot may move
 
 
 class Observation(NamedTuple):
@@ -99,6 +106,7 @@ class ControlLoop:
         self._counts = Statistics()
         self._episode_steps = 0
         self.episode = 0
+        self.hold = Hold()
 
     @property
     def statistics(self) -> Statistics:
@@ -118,6 +126,16 @@ class ControlLoop:
     @property
     def awaits_chunk(self) -> bool:
         return self._buffer is not None and self._buffer.ticket is not None
+
+    @property
+    def tick_counts(self) -> tuple[int, int]:
+        """The ticks with an action, and the starved ones."""
+        return 0 if self._buffer is None else self._buffer.executed, self._counts.starved_ticks
+
+    def obey(self, hold: Hold) -> None:
+        if hold.number != self.hold.number:
+            self._drop_actions("an operator held this robot")
+        self.hold = hold
 
     def pending(self) -> Floats:
         """The actions that follow the last one handed out, as far as the guards would pass them."""
@@ -185,6 +203,8 @@ class ControlLoop:
         buffer, description, options = self._buffer, self._description, self._options
         if buffer is None or description is None or not buffer.is_due(now):
             return None
+        if self.hold.reason is not None:
+            return None
         if problem := options.rate_problem(description):
             raise PolicyError(problem)
         images, stamps = observation.images, observation.stamps
@@ -207,6 +227,8 @@ class ControlLoop:
 
     def next_action(self, now: float, state: ArrayLike) -> Floats | None:
         buffer, description, counts = self._buffer, self._description, self._counts
+        if self.hold.reason is not None:
+            return self._no_action(self.hold.reason)
         if buffer is None or description is None:
             return self._no_action("no replica has taken this robot yet")
         if (action := buffer.peek()) is None:
@@ -240,5 +262,5 @@ class ControlLoop:
             self._failures = (self._failures + 1) % _FAILURES_BEFORE_RAISING
             if self._failures:
                 return
-        if not isinstance(error, ServerUnavailable | Superseded):
+        if not isinstance(error, ServerUnavailable | Superseded | RobotHeld):
             raise error

@@ -13,6 +13,7 @@ _PROMISED_SHARE = 0.9  # a server answers within this much of a declared deadlin
 @dataclass(frozen=True, kw_only=True)
 class Options:
     hz: float
+    name: str = "robot"
     replan_after: int | None = None
     stop_and_wait: bool = False
     rtc: bool = True

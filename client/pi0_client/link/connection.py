@@ -28,6 +28,7 @@ from pi0_proto.policy_pb2_grpc import PolicyServiceStub
 
 _INFER = "/pi0.v1.PolicyService/Infer"
 _MOST_SIDE_BY_SIDE = 32  # enough to fill the next batch while one runs
+_GOODBYE_SECONDS = 0.5
 _CHANNEL_OPTIONS = (
     # A socket of its own: no queueing behind another robot's frames, and no inherited back-off.
     ("grpc.use_local_subchannel_pool", 1),
@@ -68,14 +69,12 @@ class Connection:
     ) -> None:
         self.address = address
         self.broken: PolicyError | None = None
-        self.is_draining = False
+        self.is_draining = self.takes_status = False
+        self.latest_order: pb.Order | None = None
         self._events = events
         self._round_trip_ms, metadata = 0.0, credentials.metadata()
         self._metadata = metadata
-        options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
-        if name and _bypasses_proxy(name):
-            options.append(("grpc.enable_http_proxy", 0))
-        self._channel = credentials.channel(address, name or address, options)
+        self._channel = open_channel(address, name, credentials)
         started = time.monotonic()
         try:
             described = PolicyServiceStub(self._channel).Describe(
@@ -98,7 +97,8 @@ class Connection:
             self._channel.stream_stream(_INFER, None, self._deliver)
         )
         self._responses = infer(iter(self._outbox.get, None), metadata=metadata)
-        threading.Thread(target=self._receive, name="pi0-receive", daemon=True).start()
+        self._receiver = threading.Thread(target=self._receive, name="pi0-receive", daemon=True)
+        self._receiver.start()
 
     def ping(self, timeout: float) -> None:
         """Measure `quickest_round_trip` again, without the time that connecting took."""
@@ -122,6 +122,17 @@ class Connection:
             self._waiting[request.request_id] = reply, time.monotonic()
             self._outbox.put(message)
         return len(message)
+
+    def tell(self, status: pb.Status) -> None:
+        if self.takes_status and not self.broken:
+            self._outbox.put(pb.InferRequest(status=status).SerializeToString())
+
+    def leave(self) -> None:
+        """Close, but first tell the server that this robot is not cut off. It blocks briefly."""
+        if self.takes_status:
+            self.tell(pb.Status(leaving=True))
+            self._receiver.join(_GOODBYE_SECONDS)
+        self.close()
 
     def send_side_by_side(
         self, requests: Iterable[pb.InferRequest], timeout: float
@@ -184,6 +195,8 @@ class Connection:
         if self._changed_checkpoint(response):
             return response
         self.is_draining |= response.notice == pb.NOTICE_DRAINING
+        if response.notice == pb.NOTICE_ORDER:
+            self.latest_order = response.order
         with self._lock:
             reply, sent_at = self._waiting.pop(response.request_id, (None, -math.inf))
         on_the_link = now - sent_at - response.chunk.timings.total_ms / 1e3
@@ -230,6 +243,14 @@ class Connection:
         full = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         kind = ServerFull if full else ServerUnavailable
         return kind(f"{self.address} is unavailable: {error.details()}")
+
+
+def open_channel(address: str, name: str | None, credentials: Credentials) -> grpc.Channel:
+    """`name` is what `address` was looked up from, if it was."""
+    options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
+    if name and _bypasses_proxy(name):
+        options.append(("grpc.enable_http_proxy", 0))
+    return credentials.channel(address, name or address, options)
 
 
 def _bypasses_proxy(name: str) -> bool:

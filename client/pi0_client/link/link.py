@@ -1,5 +1,6 @@
 """A Controller's background thread: it sends requests, and carries out `Failover`'s decisions."""
 
+import atexit
 import logging
 import os
 import queue
@@ -8,10 +9,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from pi0_client.control.loop import Reply, Request
+from pi0_client.control.loop import Hold, Reply, Request
 from pi0_client.control.options import Options
 from pi0_client.credentials import Credentials
 from pi0_client.errors import InferenceFailed, PolicyError, ServerFull, ServerUnavailable
@@ -19,12 +20,12 @@ from pi0_client.link.connection import Broke, Connection, Events, Heard
 from pi0_client.link.failover import Failover, Search, Verdict
 from pi0_client.link.search import SearchEnded, Searcher
 from pi0_client.link.sender import Sender
+from pi0_client.link.vitals import TickCounts, Vitals
 from pi0_client.wire.replies import Chunk, Description
 from pi0_proto import policy_pb2 as pb
 
 log = logging.getLogger("pi0_client")
 
-_LONGEST_SLEEP = 60.0
 _FORKED = (
     "this Controller was made before a fork, which its threads did not survive; make a new one"
 )
@@ -38,6 +39,7 @@ class Status:
     moves: int = 0
     refused_joins: int = 0
     jpeg_quality: int | None = None
+    hold: Hold = field(default_factory=Hold)
 
 
 class _NewEpisode(NamedTuple):
@@ -58,6 +60,7 @@ class Link:
         self._replies: deque[Reply] = deque()
         self._status = Status(jpeg_quality=options.jpeg_quality)
         self.changed = threading.Event()  # there is a new reply or status
+        self.tick_counts = 0, 0  # as in TickCounts; the control thread replaces it on each tick
         self._process = os.getpid()
 
         # Only the link's thread uses these.
@@ -66,11 +69,13 @@ class Link:
         )  # robots often seed the global one alike
         self._searcher = Searcher(addresses, credentials, self._events)
         self._sender = Sender(options)
+        self._vitals = Vitals()
         self._connection: Connection | None = None
         self._unsent: Request | None = None
         self._found: dict[Search, Connection] = {}  # replicas that are joined, but not moved to
         self._searches = 0
         self._thread = threading.Thread(target=self._run, name="pi0-link", daemon=True)
+        atexit.register(self._leave_at_exit)
         self._thread.start()
 
     @property
@@ -78,6 +83,10 @@ class Link:
         if os.getpid() != self._process:
             return replace(self._status, address=None, problem=PolicyError(_FORKED))
         return self._status
+
+    @property
+    def hold(self) -> Hold:
+        return self._status.hold
 
     @property
     def has_replies(self) -> bool:
@@ -102,6 +111,11 @@ class Link:
         while os.getpid() == self._process and self._status.address and self._thread.is_alive():
             self._thread.join(0.01)
 
+    def _leave_at_exit(self) -> None:
+        """Or a program that ends without `close` would show as a robot that is cut off."""
+        self.stop()
+        self.join()
+
     def _run(self) -> None:
         try:
             while True:
@@ -116,10 +130,9 @@ class Link:
     def _next_events(self) -> Iterator[object]:
         """All that are waiting, so that no decision overlooks what a replica has already said."""
         now = time.monotonic()
+        wake_at = min(self._failover.next_decision_at(now), self._vitals.next_status_at)
         try:
-            yield self._events.get(
-                timeout=min(self._failover.next_decision_at(now) - now, _LONGEST_SLEEP)
-            )
+            yield self._events.get(timeout=max(wake_at - now, 0))
             while True:
                 yield self._events.get_nowait()
         except queue.Empty:
@@ -148,6 +161,9 @@ class Link:
             threading.Thread(
                 target=self._searcher.run, args=[new_search], name="pi0-search", daemon=True
             ).start()
+        if now >= self._vitals.next_status_at:
+            self._vitals.sample(now, TickCounts(*self.tick_counts))
+            self._send_status()
         connection, request = self._connection, self._unsent
         if connection and request and self._failover.may_send and self._sender.has_capacity:
             self._unsent = None
@@ -162,6 +178,9 @@ class Link:
         failover.silence.hear(heard.at)
         if response.notice == pb.NOTICE_DRAINING:
             failover.on_draining()
+        elif response.notice == pb.NOTICE_ORDER:
+            self._vitals.obey(response.order)
+            self._confirm_hold()
         if (reply := self._sender.receive(heard)) is None:
             return
         if self._sender.is_idle:
@@ -174,6 +193,17 @@ class Link:
         elif isinstance(reply.outcome, InferenceFailed):
             failover.on_failed_inference()
         self._reply(reply)
+
+    def _confirm_hold(self) -> None:
+        """In this order, so that no tick after a confirmation gives an action."""
+        if (hold := self._vitals.hold).reason != self._status.hold.reason:
+            log.warning("%s", hold.reason or "an operator has resumed this robot")
+        self._publish(hold=hold)
+        self._send_status()
+
+    def _send_status(self) -> None:
+        if self._connection:
+            self._connection.tell(self._vitals.status(TickCounts(*self.tick_counts)))
 
     def _on_search_ended(self, ended: SearchEnded) -> None:
         self._searches -= 1
@@ -197,6 +227,8 @@ class Link:
             return new.close()
         self._failover.on_moved(new.address, new.description, now)
         self._connection, moves = new, self._status.moves + bool(old)
+        self._vitals.on_moved(new.latest_order)
+        self._confirm_hold()
         self._publish(address=new.address, description=new.description, problem=None, moves=moves)
         self._reply(
             *self._sender.abandon(
@@ -204,7 +236,7 @@ class Link:
             )
         )
         if old:
-            old.close()
+            threading.Thread(target=old.leave, name="pi0-leave", daemon=True).start()
             log.info("moved from %s to %s", old.address, new.address)
 
     def _reply(self, *replies: Reply) -> None:
@@ -216,9 +248,12 @@ class Link:
         self.changed.set()
 
     def _leave(self) -> None:
-        for connection in filter(None, (self._connection, *self._found.values())):
+        for connection in self._found.values():
             connection.close()
+        if self._connection:
+            self._connection.leave()
         self._publish(address=None)
+        atexit.unregister(self._leave_at_exit)
         while self._searches:  # one may yet join a replica
             if isinstance(event := self._events.get(), SearchEnded):
                 self._searches -= 1

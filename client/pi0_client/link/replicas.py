@@ -1,6 +1,5 @@
 """Finding a replica that will take this robot."""
 
-import contextlib
 import queue
 import random
 import re
@@ -41,13 +40,20 @@ class Directory:
         return next((name for name, known in self._known.items() if address in known), address)
 
     def _resolve(self, name: str) -> None:
-        host, _, port = name.removeprefix("dns:///").rpartition(":")
-        with contextlib.suppress(OSError, ValueError, OverflowError):
-            entries = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
-            self._known[name] = [
-                ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*at)
-                for family, _, _, _, at in entries
-            ]
+        self._known[name] = resolve(name) or self._known[name]
+
+
+def resolve(name: str) -> list[str]:
+    """Empty if the look-up fails."""
+    host, _, port = name.removeprefix("dns:///").rpartition(":")
+    try:
+        entries = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+    except (OSError, ValueError, OverflowError):
+        return []
+    return [
+        ("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*at)
+        for family, _, _, _, at in entries
+    ]
 
 
 def first_to_accept(addresses: Sequence[str], attempt: Callable[[str], Connection]) -> Connection:

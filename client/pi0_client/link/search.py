@@ -59,6 +59,7 @@ class Searcher:
             steps = options.steps_between_requests(offered)
             join = pb.Join(
                 robot_id=self._robot_id,
+                name=options.name,
                 requests_per_second=0 if options.stop_and_wait else options.hz / steps,
                 deadline_ms=1e3 * options.usual_deadline(offered, connection.quickest_round_trip),
                 cameras=len(CameraSet(options.absent_cameras).expected(offered)),
@@ -66,6 +67,7 @@ class Searcher:
             response = connection.send(pb.InferRequest(join=join)).result(_CONNECT_SECONDS)
             if not response.HasField("joined"):
                 raise PolicyError(f"{address} refused to be joined: {response.error.message}")
+            connection.takes_status = response.joined.takes_status
         except BaseException:
             connection.close()
             raise

@@ -1,5 +1,6 @@
-"""Joints by name, which the wire has by position."""
+"""Joints by name, which the wire has by position, and robots' names."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,16 @@ from numpy.typing import ArrayLike, NDArray
 from pi0_client.errors import InvalidObservation
 
 Joints: TypeAlias = ArrayLike | Mapping[str, float]  # in the checkpoint's order, or by name
+
+LONGEST_ROBOT_NAME = 64
+
+
+def read_robot_name(name: str) -> str:
+    """In one form, so that a hold finds a robot however its name's accents were typed."""
+    text = unicodedata.normalize("NFC", name).strip() if isinstance(name, str) else ""
+    if not 0 < len(text) <= LONGEST_ROBOT_NAME or any("\ud800" <= c <= "\udfff" for c in text):
+        raise ValueError(f"a robot's name must be text of 1 to {LONGEST_ROBOT_NAME} characters")
+    return text
 
 
 def in_order(values: Mapping[str, Any], names: Sequence[str], what: str) -> list[Any]:

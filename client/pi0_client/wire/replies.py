@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_client.errors import InferenceFailed, InvalidObservation, ServerBusy, Superseded
+from pi0_client.errors import InferenceFailed, InvalidObservation, RobotHeld, ServerBusy, Superseded
 from pi0_client.wire.matrices import read_values
 from pi0_client.wire.names import by_name
 from pi0_proto import policy_pb2 as pb
@@ -106,11 +106,11 @@ def read_description(message: pb.DescribeResponse) -> Description:
     }
     values.update(
         cameras=tuple(
-            Camera(camera.key, tuple(camera.names), _enum_name(pb.CameraUse, camera.use))
+            Camera(camera.key, tuple(camera.names), enum_name(pb.CameraUse, camera.use))
             for camera in message.cameras
         ),
-        resize_rule=_enum_name(pb.ResizeRule, message.resize_rule),
-        rtc_mode=_enum_name(pb.RtcMode, message.rtc_mode),
+        resize_rule=enum_name(pb.ResizeRule, message.resize_rule),
+        rtc_mode=enum_name(pb.RtcMode, message.rtc_mode),
         state_names=tuple(message.state_names),
         action_names=tuple(message.action_names),
         control_hz=message.control_hz or None,
@@ -128,6 +128,8 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
         raise InvalidObservation(response.error.message)
     if response.error.code == pb.ERROR_CODE_BUSY:
         raise ServerBusy(response.error.message)
+    if response.error.code == pb.ERROR_CODE_HELD:
+        raise RobotHeld(response.error.message)
     if not response.HasField("chunk"):
         raise InferenceFailed(response.error.message or "the server sent no chunk")
     chunk, shape = response.chunk, (description.horizon, description.action_dim)
@@ -150,7 +152,7 @@ def _ranges(ranges: Sequence[pb.Range]) -> Ranges | None:
     return Ranges(tuple(r.low for r in ranges), tuple(r.high for r in ranges)) if ranges else None
 
 
-def _enum_name(enum: Any, value: int) -> str:
+def enum_name(enum: Any, value: int) -> str:
     """RESIZE_RULE_BILINEAR is "bilinear". A value from a newer server is "unspecified"."""
     name: str = enum.Name(value if value in enum.values() else 0)
     return name.split("_", 2)[2].lower()

@@ -15,6 +15,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Moving robots run out of actions. Compare the round trip with the server's time.
+      # A robot that failed over is cut off from its old replica too, but the fleet has not shrunk.
+      - alert: Pi0RobotCutOff
+        expr: >-
+          sum(pi0_robots_cut_off{job="pi0-serve"}) > 0
+          and sum(pi0_robots{job="pi0-serve"})
+          < max_over_time(sum(pi0_robots{job="pi0-serve"})[11m:15s])
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: A robot has fallen silent, or left without a word. pi0-ctl robots names it.
       - alert: Pi0DeadlinesMissed
         expr: >-
           rate(pi0_deadlines_missed_total{job="pi0-serve"}[5m])

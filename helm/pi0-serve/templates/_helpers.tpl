@@ -23,6 +23,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.auth.existingSecret | default (printf "%s-tokens" (include "pi0.name" .)) }}
 {{- end }}
 
+{{- define "pi0.operatorSecret" -}}
+{{ .Values.auth.operatorSecret | default (printf "%s-operators" (include "pi0.name" .)) }}
+{{- end }}
+
 {{/* Kubernetes expands $(NAME) in arguments, unless the $ is doubled. */}}
 {{- define "pi0.argument" -}}
 {{ toString . | replace "$" "$$" | toJson }}

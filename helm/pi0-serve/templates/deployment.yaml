@@ -67,6 +67,7 @@ spec:
             - --device={{ ternary "cuda" "cpu" $v.gpu }}
             - --host=0.0.0.0
             - --token-file=/etc/pi0/tokens/tokens
+            - --operator-token-file=/etc/pi0/operators/tokens
             {{- if $v.tls.secret }}
             - --tls-cert=/etc/pi0/tls/tls.crt
             - --tls-key=/etc/pi0/tls/tls.key
@@ -115,6 +116,7 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: tokens, mountPath: /etc/pi0/tokens, readOnly: true}
+            - {name: operators, mountPath: /etc/pi0/operators, readOnly: true}
             {{- if $v.recipe }}
             - {name: recipe, mountPath: /etc/pi0/recipe, readOnly: true}
             {{- end }}
@@ -136,7 +138,7 @@ spec:
           {{- end }}
         - name: tmp
           emptyDir: {}
-        {{- range $name, $secret := dict "tokens" (include "pi0.tokenSecret" .) "tls" $v.tls.secret "client-ca" $v.tls.clientCaSecret }}
+        {{- range $name, $secret := dict "tokens" (include "pi0.tokenSecret" .) "operators" (include "pi0.operatorSecret" .) "tls" $v.tls.secret "client-ca" $v.tls.clientCaSecret }}
         {{- if $secret }}
         - name: {{ $name }}
           secret: {secretName: {{ quote $secret }}, defaultMode: 0440}

@@ -4,17 +4,22 @@ metadata:
   name: {{ include "pi0.name" . }}
   labels: {{- include "pi0.labels" . | nindent 4 }}
   annotations: {{ toJson .Values.serviceAccount.annotations }}
-{{- $name := include "pi0.tokenSecret" . }}
-{{- if not (or .Values.auth.existingSecret (lookup "v1" "Secret" .Release.Namespace $name)) }}
+{{- $auth := .Values.auth }}
+{{- if eq (include "pi0.tokenSecret" .) (include "pi0.operatorSecret" .) }}
+{{- fail "auth.operatorSecret must not be the robots' Secret" }}
+{{- end }}
+{{- range $name, $existing := dict (include "pi0.tokenSecret" .) $auth.existingSecret (include "pi0.operatorSecret" .) $auth.operatorSecret }}
+{{- if not (or $existing (lookup "v1" "Secret" $.Release.Namespace $name)) }}
 ---
 # A hook is outside the release, so no upgrade or rollback brings back a revoked token.
 apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
-  labels: {{- include "pi0.labels" . | nindent 4 }}
+  labels: {{- include "pi0.labels" $ | nindent 4 }}
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
 stringData:
   tokens: "{{ randAlphaNum 40 }}\n"
+{{- end }}
 {{- end }}

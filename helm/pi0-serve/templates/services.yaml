@@ -29,7 +29,7 @@ spec:
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
 ---
-# Every pod, since one that drains still serves robots.
+# Every pod, since one that drains still serves robots. pi0-ctl uses its name too.
 apiVersion: v1
 kind: Service
 metadata:

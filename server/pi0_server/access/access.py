@@ -12,15 +12,29 @@ from pi0_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
+ANONYMOUS = "anonymous"
+
 
 @dataclass(frozen=True)
 class Access:
     tokens: Tokens | None = None
     tls: Tls | None = None
+    operators: Tokens | None = None
+    is_open_on_loopback: bool = False
+
+    @property
+    def token_files(self) -> list[Tokens]:
+        return [tokens for tokens in (self.tokens, self.operators) if tokens]
 
     def holder(self, header: str | None) -> str | None:
         """Who an Authorization header is from, or None to refuse it."""
-        return self.tokens.holder(header) if self.tokens else "anonymous"
+        return self.tokens.holder(header) if self.tokens else ANONYMOUS
+
+    def operator(self, header: str | None) -> str | None:
+        """The same, for an operator's calls. A token that robots have too never counts."""
+        if self.operators is None:
+            return ANONYMOUS if self.is_open_on_loopback else None
+        return None if self.tokens and self.tokens.holder(header) else self.operators.holder(header)
 
 
 def read_access(settings: Settings) -> Access:
@@ -30,7 +44,12 @@ def read_access(settings: Settings) -> Access:
     elif settings.tls_cert or settings.tls_key or settings.tls_client_ca:
         raise SetupError("TLS needs both --tls-cert and --tls-key")
     tokens = Tokens(settings.token_file) if settings.token_file else None
-    if not _is_loopback(settings.host):
+    operators = None
+    if settings.operator_token_file:
+        operators = Tokens(settings.operator_token_file, "--operator-token-file")
+        if tokens and tokens.shares_a_token_with(operators):
+            raise SetupError("a token is in both --token-file and --operator-token-file")
+    if not (is_loopback := _is_loopback(settings.host)):
         if not (tokens or settings.tls_client_ca or settings.allow_anonymous):
             raise SetupError(
                 f"on {settings.host}, anyone who reaches this machine could use the policy. Pass "
@@ -40,7 +59,10 @@ def read_access(settings: Settings) -> Access:
             log.warning(
                 "there is no TLS: the network can read and alter tokens, frames and actions"
             )
-    return Access(tokens, tls)
+    is_open = is_loopback and not (tokens or settings.tls_client_ca)
+    if not (operators or is_open):
+        log.info("without --operator-token-file, nobody can list or hold this server's robots")
+    return Access(tokens, tls, operators, is_open)
 
 
 def _is_loopback(host: str) -> bool:

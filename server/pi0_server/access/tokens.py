@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
 class Tokens:
     """Tokens are looked up by digest, so a look-up's timing tells nothing about one."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, flag: str = "--token-file") -> None:
         self._file = file.expanduser()
         self._entries: dict[bytes, _Entry] = {}
         self._spare: BinaryIO | None = None
@@ -40,7 +40,7 @@ class Tokens:
             self._content = self._read()
         except OSError as error:
             # Without the path: someone may have passed the token itself.
-            raise SetupError(f"cannot read the --token-file: {error.strerror}") from None
+            raise SetupError(f"cannot read the {flag}: {error.strerror}") from None
         self._unreadable: list[str] = []
         self._entries, self._damage = self._parse()
         if self._damage or not self._entries:
@@ -55,6 +55,9 @@ class Tokens:
         match = _HEADER.fullmatch(header or "")
         entry = self._entries.get(_digest(match["token"])) if match else None
         return entry.name if entry else None
+
+    def shares_a_token_with(self, other: "Tokens") -> bool:
+        return not self._entries.keys().isdisjoint(other._entries)
 
     async def follow(self, on_change: Callable[[], None]) -> None:
         """A change counts once it has been read twice, since an editor may empty the file first."""

@@ -1,6 +1,7 @@
 """The gRPC methods of pi0.v1.PolicyService."""
 
 import asyncio
+import time
 from functools import partial
 
 import grpc
@@ -12,9 +13,12 @@ from pi0_server.batching.dispatcher import Dispatcher
 from pi0_server.endpoints.budget import Budget
 from pi0_server.endpoints.grpc_calls import Call, Handler
 from pi0_server.endpoints.limits import EndStream
+from pi0_server.endpoints.operator import OPERATOR_SERVICE, OperatorService
 from pi0_server.endpoints.standard_services import StandardServices
 from pi0_server.endpoints.stream import Caller, Parse, Read, RobotStream, Write, parse_protobuf
+from pi0_server.fleet.roster import Roster
 from pi0_server.monitoring.metrics import Metrics
+from pi0_server.monitoring.robots import RobotMetrics
 from pi0_server.policies.pipeline import Pipeline
 from pi0_server.policies.policy import MAX_STREAMS, Policy
 
@@ -28,14 +32,18 @@ class PolicyService:
         self._streams: set[RobotStream] = set()
         self._draining = False
         self.opened = asyncio.Event()
-        self.standard = StandardServices(SERVICE_NAME)
+        self.standard = StandardServices(SERVICE_NAME, OPERATOR_SERVICE)
+        self._roster = roster = Roster()
+        self._operator = OperatorService(access, metrics, roster, self._streams)
+        metrics.registry.register(RobotMetrics(lambda: roster.entries(time.monotonic())))
         self._budget = budget = Budget()
         metrics.streams.set_function(lambda: len(self._streams))
         metrics.message_bytes.set_function(
             lambda: budget.for_robots.total + budget.for_others.total
         )
-        if tokens := access.tokens:
-            metrics.token_file_problems.set_function(lambda: len(tokens.problems))
+        metrics.token_file_problems.set_function(
+            lambda: sum(len(tokens.problems) for tokens in access.token_files)
+        )
 
     def open(self, policy: Policy, dispatcher: Dispatcher) -> None:
         pipeline = self._pipeline = Pipeline(policy, dispatcher, self._metrics)
@@ -48,7 +56,9 @@ class PolicyService:
             robots, spare = dispatcher.occupancy(usual, MAX_STREAMS)
             return robots / (robots + spare)
 
-        metrics.robots.set_function(lambda: len(pipeline.joined))
+        metrics.robots.set_function(
+            lambda: len(pipeline.joined) - self._roster.count_cut_off_streams(time.monotonic())
+        )
         metrics.spare_robots.set_function(
             lambda: 0 if self._draining else dispatcher.occupancy(usual, MAX_STREAMS)[1]
         )
@@ -57,6 +67,7 @@ class PolicyService:
         labels = ("policy", "fingerprint", "engine")
         metrics.policy.info({label: getattr(policy.description, label) for label in labels})
         metrics.engine_fallback.set(policy.fallback is not None)
+        self._operator.description = policy.description
         self.opened.set()
 
     async def drain(self) -> None:
@@ -77,8 +88,7 @@ class PolicyService:
                 if self._access.holder(stream.caller.authorization) is None:
                     stream.end(EndStream(grpc.StatusCode.UNAUTHENTICATED, "the token was revoked"))
 
-        if self._access.tokens:
-            await self._access.tokens.follow(end_revoked_streams)
+        await asyncio.gather(*(t.follow(end_revoked_streams) for t in self._access.token_files))
 
     def identify(self, peer: str, authorization: str | None) -> Caller:
         if (holder := self._access.holder(authorization)) is None:
@@ -98,12 +108,14 @@ class PolicyService:
         if path == f"/{SERVICE_NAME}/Infer":
             infer = partial(self._infer, self.identify(peer, authorization))
             return Handler(infer, has_token=True, is_robot=True)
+        if path.startswith(prefix := f"/{OPERATOR_SERVICE}/"):
+            return self._operator.route(path.removeprefix(prefix), peer, authorization)
         raise EndStream(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
 
     async def serve_stream(self, caller: Caller, read: Read, write: Write, parse: Parse) -> None:
         """One robot's requests, from either endpoint. Raises EndStream."""
         self.identify(caller.peer, caller.authorization)  # it may have waited for the policy
-        stream = RobotStream(self.available_pipeline(), self._budget, caller, parse)
+        stream = RobotStream(self.available_pipeline(), self._budget, self._roster, caller, parse)
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
             raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")

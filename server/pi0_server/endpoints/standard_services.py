@@ -15,11 +15,11 @@ _HEALTH = "grpc.health.v1.Health"
 
 
 class StandardServices:
-    def __init__(self, service_name: str) -> None:
+    def __init__(self, service_name: str, *other_services: str) -> None:
         self._known = "", service_name
         self._is_serving = False
         self._changed = asyncio.Event()
-        names = service_name, _HEALTH, reflection.SERVICE_NAME
+        names = service_name, *other_services, _HEALTH, reflection.SERVICE_NAME
         self._reflection = reflection.aio.ReflectionServicer(names)
         self.handlers = {
             f"/{_HEALTH}/Check": Handler(self._check),

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 import grpc
 from google.protobuf.message import DecodeError
 
+from pi0_client.wire.names import read_robot_name
 from pi0_model.errors import ObservationError
 from pi0_proto import policy_pb2 as pb
+from pi0_server.access.access import ANONYMOUS
 from pi0_server.batching.admission import Needs
 from pi0_server.batching.dispatcher import NoLongerFits
 from pi0_server.endpoints.budget import Budget, Loan
 from pi0_server.endpoints.limits import EndStream, RateLimit, check_field_count
+from pi0_server.fleet.roster import Presence, Roster
 from pi0_server.monitoring.logs import RobotLog
 from pi0_server.policies.inputs import Incoming
 from pi0_server.policies.pipeline import Pipeline, Robot
@@ -25,6 +28,7 @@ from pi0_server.policies.policy import MAX_REQUESTS_PER_SECOND
 # Past this many unwritten responses the stream is not read, so a slow reader holds up only itself.
 _MAX_UNWRITTEN = 8
 _HEARTBEAT_SECONDS = 0.04
+_WAS_HELD = "an operator held this robot while its request waited; send a new observation"
 _stream_numbers = itertools.count(1)
 
 Read = Callable[[Loan], Awaitable[bytes | bytearray | None]]  # None after the last message
@@ -38,6 +42,12 @@ class Caller:
     holder: str  # its token's name
     authorization: str | None = field(repr=False)
 
+    @property
+    def name(self) -> str:
+        """For a robot that gives none. A token with no name is known only by its line."""
+        has_name = self.holder != ANONYMOUS and not self.holder.startswith("line ")
+        return self.holder if has_name else self.peer.rpartition(":")[0].strip("[]")
+
 
 def parse_protobuf(message: bytes | bytearray) -> Incoming:
     check_field_count(message)
@@ -48,7 +58,9 @@ def parse_protobuf(message: bytes | bytearray) -> Incoming:
 
 
 class RobotStream:
-    def __init__(self, pipeline: Pipeline, budget: Budget, caller: Caller, parse: Parse) -> None:
+    def __init__(
+        self, pipeline: Pipeline, budget: Budget, roster: Roster, caller: Caller, parse: Parse
+    ) -> None:
         self._pipeline, self._budget, self.caller, self._parse = pipeline, budget, caller, parse
         self._pool = budget.for_others
         name = f"stream-{next(_stream_numbers)}"  # until it joins under its own
@@ -61,12 +73,20 @@ class RobotStream:
         self._unanswered = 0
         self._heartbeat: asyncio.TimerHandle | None = None
         self._draining = False
+        self._roster, self.presence = roster, Presence(caller.name, caller.peer, time.monotonic())
+        self._holds = 0  # how many have begun while this stream was open
+        self._unanswered_until_resumed: list[int] = []  # the requests' ids
+
+    @property
+    def _hold_reason(self) -> str | None:
+        return self._roster.holds.reason_for(self.presence.name)
 
     @property
     def _has_joined(self) -> bool:
         return self._robot in self._pipeline.joined
 
     async def serve(self, read: Read, write: Write) -> None:
+        self._roster.add(self.presence)
         reading = asyncio.create_task(self._read(read))
         reading.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         try:
@@ -87,9 +107,13 @@ class RobotStream:
                 task.cancel()
             self._stop_heartbeat()
             self._pipeline.dispatcher.leave(self._robot)
+            self._roster.remove(self.presence)
             if self._has_joined:
                 self._pipeline.joined.remove(self._robot)
-                self._robot.log.write(logging.INFO, "a robot left")
+                if self.presence.is_lost:
+                    self._robot.log.write(logging.WARNING, "a robot was cut off")
+                else:
+                    self._robot.log.write(logging.INFO, "a robot left")
 
     def end(self, reason: EndStream) -> None:
         """Ahead of any response that has not left yet."""
@@ -104,6 +128,17 @@ class RobotStream:
             self._outgoing.put_nowait(pb.InferResponse(notice=pb.NOTICE_DRAINING))
         elif not self._unanswered:
             self._outgoing.put_nowait(EndStream(grpc.StatusCode.UNAVAILABLE, "it is shutting down"))
+
+    def pass_on_order(self) -> None:
+        """An operator has just held or resumed this robot."""
+        presence, reason = self.presence, self._hold_reason
+        self._holds += reason is not None
+        if presence.sends_status:
+            presence.orders += 1
+            order = pb.Order(number=presence.orders, hold=reason is not None, reason=reason or "")
+            self._outgoing.put_nowait(pb.InferResponse(notice=pb.NOTICE_ORDER, order=order))
+        while reason is None and self._unanswered_until_resumed:
+            self._respond_held(self._unanswered_until_resumed.pop(0))
 
     async def _read(self, read: Read) -> None:
         while True:
@@ -125,17 +160,23 @@ class RobotStream:
         arrived, may_read_on, request_id = time.monotonic(), asyncio.Event(), 0
         self._unanswered += 1
         self._start_heartbeat()
+        self.presence.heard_at = arrived
         try:
             incoming = self._parse(message)
             request_id = incoming.request.request_id
             self._rate.take(arrived)
-            self._pipeline.metrics.add_report(incoming.request.report)
-            if not incoming.request.HasField("join"):
+            self._take_report(incoming.request.report)
+            if incoming.request.HasField("status"):
+                self._take_status(incoming.request.status)
+            elif incoming.request.HasField("join"):
+                self._respond(self._join(incoming.request))
+            elif self._hold_reason is not None:
+                self._respond_held(request_id)
+            else:
                 task = asyncio.create_task(self._answer(incoming, arrived, may_read_on.set))
                 self._answering.add(task)
                 task.add_done_callback(self._answering.discard)
                 return may_read_on
-            self._respond(self._join(incoming.request))
         except Exception as error:
             self._respond(self._pipeline.refusal(error, self._robot, request_id))
         may_read_on.set()
@@ -144,13 +185,40 @@ class RobotStream:
     async def _answer(
         self, incoming: Incoming, arrived: float, read_on: Callable[[], None]
     ) -> None:
+        holds = self._holds
         try:
-            self._respond(await self._pipeline.answer(incoming, self._robot, arrived, read_on))
+            response = await self._pipeline.answer(incoming, self._robot, arrived, read_on)
+            if self._holds == holds and self._hold_reason is None:
+                self._respond(response)
+            else:
+                self._respond_held(response.request_id)
         except NoLongerFits:
             self._respond(self._no_room("it is full: this robot's unused place went to another"))
         finally:
             incoming.drop_frames()
             read_on()
+
+    def _take_report(self, report: pb.Report) -> None:
+        self._pipeline.metrics.add_report(report)
+        if 0 < report.round_trip_ms < math.inf:
+            self.presence.round_trip_ms = report.round_trip_ms
+
+    def _take_status(self, status: pb.Status) -> None:
+        if not self.presence.sends_status:
+            raise ObservationError("a status needs a join with a name first")
+        self._roster.hear_status(self.presence, status)
+        self._respond(EndStream(grpc.StatusCode.OK, "") if status.leaving else None)
+
+    def _respond_held(self, request_id: int) -> None:
+        reason = self._hold_reason
+        if self.presence.sends_status or not self._has_joined:
+            error = pb.Error(code=pb.ERROR_CODE_HELD, message=reason or _WAS_HELD)
+            self._respond(pb.InferResponse(request_id=request_id, error=error))
+        # A controller that knows of no holds would take an error for a fault, and fail over.
+        elif reason is None:
+            self._respond(pb.InferResponse(request_id=request_id, superseded=pb.Superseded()))
+        else:
+            self._unanswered_until_resumed.append(request_id)
 
     def _no_room(self, details: str) -> EndStream:
         self._pipeline.metrics.robots_refused.inc()
@@ -163,6 +231,10 @@ class RobotStream:
             raise ObservationError("this stream has joined already")
         if not all(0 <= value < math.inf for value in (join.requests_per_second, join.deadline_ms)):
             raise ObservationError("a join's rate and deadline must be finite, and 0 or more")
+        try:
+            name = join.name and read_robot_name(join.name)
+        except ValueError as error:
+            raise ObservationError(str(error)) from None
         most_cameras = len(recipe.model_cameras)
         rate = join.requests_per_second
         needs = Needs(
@@ -180,14 +252,22 @@ class RobotStream:
                 return self._no_room("it is full: with one more robot, some would be late")
             self._pool = self._budget.for_robots
         pipeline.joined.add(self._robot)
-        self._robot.log.robot = needs.robot_id or self._robot.log.robot
+        presence = self.presence
+        presence.name, presence.id = name or presence.name, needs.robot_id or presence.id
+        presence.sends_status = bool(name)
+        if self._hold_reason is not None:
+            self.pass_on_order()
+        self._robot.log.robot = name or needs.robot_id or self._robot.log.robot
         self._robot.log.write(logging.INFO, "a robot joined")
-        joined = pb.Joined(fingerprint=pipeline.policy.fingerprint)
+        joined = pb.Joined(fingerprint=pipeline.policy.fingerprint, takes_status=bool(name))
         return pb.InferResponse(request_id=request.request_id, joined=joined)
 
-    def _respond(self, response: pb.InferResponse | EndStream) -> None:
+    def _respond(self, response: pb.InferResponse | EndStream | None) -> None:
         self._unanswered -= 1
-        self._outgoing.put_nowait(response)
+        if response is None:  # a status gets none
+            self._unwritten.release()
+        else:
+            self._outgoing.put_nowait(response)
         if not self._unanswered:
             self._stop_heartbeat()
         if self._draining and not self._has_joined:

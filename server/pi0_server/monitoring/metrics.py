@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label takes a value from a client."""
+"""Prometheus metrics. No label here takes a value from a client; robots.py has those that do."""
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,7 +13,7 @@ from prometheus_client import (
 from pi0_proto import policy_pb2 as pb
 
 _STAGES = ("prepare", "queue", "vision", "prefix", "denoise", "total")
-_OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed", "busy")
+_OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed", "busy", "held")
 _CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams", "rate")
 _MOST_TICKS, _LONGEST_MS = 10**6, 3.6e6  # in one report
 _SECONDS = (
@@ -39,7 +39,7 @@ class Metrics:
         self.token_file_problems = Gauge(
             "pi0_token_file_problems", "What is wrong with the token file now.", registry=registry
         )
-        self.robots = Gauge("pi0_robots", "Streams that have joined.", registry=registry)
+        self.robots = Gauge("pi0_robots", "Joined, and not cut off.", registry=registry)
         self.robots_refused = Counter(
             "pi0_robots_refused", "Joins refused for lack of capacity.", registry=registry
         )

@@ -1,0 +1,132 @@
+"""An operator's calls to every replica at once, and their answers as one list of robots."""
+
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import grpc
+
+from pi0_client.credentials import Credentials
+from pi0_client.link.connection import open_channel
+from pi0_client.link.replicas import resolve
+from pi0_client.wire.names import read_robot_name
+from pi0_client.wire.replies import enum_name
+from pi0_proto import policy_pb2 as pb
+from pi0_proto.policy_pb2_grpc import OperatorServiceStub
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Robot:
+    """policy.proto's RobotEntry explains the fields."""
+
+    name: str
+    id: str
+    policy: str
+    fingerprint: str
+    replica: str
+    peer: str
+    state: str
+    last_heard_seconds: float
+    round_trip_ms: float | None
+    starved_share: float | None
+    can_confirm: bool
+    confirmed: bool
+
+
+class Survey(NamedTuple):
+    robots: list[Robot]
+    failures: dict[str, str]  # why a replica gave no answer, by its address
+
+
+class Fleet:
+    def __init__(self, names: Sequence[str], credentials: Credentials, timeout: float) -> None:
+        self._metadata, self._timeout = credentials.metadata(), timeout
+        with ThreadPoolExecutor(len(names)) as threads:
+            found = zip(names, threads.map(_replicas_behind, names), strict=True)
+            names_of = {address: name for name, addresses in found for address in addresses}
+        self._channels = {a: open_channel(a, name, credentials) for a, name in names_of.items()}
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
+
+    def survey(self) -> Survey:
+        return self._ask(self._channels, "ListRobots", pb.ListRobotsRequest())
+
+    def order(self, hold: bool, robot: str | None, reason: str = "") -> Survey:
+        """Hold or resume the robots of one name, or all, and wait for them to confirm it."""
+        name = None if robot is None else read_robot_name(robot)
+        request = pb.OrderRequest(all=True) if name is None else pb.OrderRequest(robot=name)
+        request.reason = reason
+        robots, failures = self._ask(self._channels, "Hold" if hold else "Resume", request)
+        deadline = time.monotonic() + self._timeout
+        known: dict[str, Robot] = {}
+        while True:
+            # One that has left since the order stays in the list, as it was last seen.
+            known |= {r.id: _judged(r, hold) for r in robots if name in (None, r.name)}
+            is_settled = all(r.confirmed or not r.can_confirm for r in known.values())
+            if is_settled or time.monotonic() > deadline:
+                return Survey(_in_order(known.values()), failures)
+            time.sleep(_POLL_SECONDS)
+            # The order is never repeated: a resume would undo another operator's new hold.
+            reachable = self._channels.keys() - failures.keys()
+            robots, lost = self._ask(reachable, "ListRobots", pb.ListRobotsRequest())
+            failures |= lost
+
+    def _ask(self, addresses: Iterable[str], method: str, request: object) -> Survey:
+        def start(address: str) -> "grpc.Future[pb.RobotList]":
+            call = getattr(OperatorServiceStub(self._channels[address]), method)
+            return call.future(request, self._timeout, self._metadata)  # type: ignore[no-any-return]
+
+        calls = {address: start(address) for address in addresses}
+        robots, failures = [], {}
+        for address, call in calls.items():
+            try:
+                answer = call.result()
+            except grpc.RpcError as error:
+                is_old = error.code() == grpc.StatusCode.UNIMPLEMENTED
+                failures[address] = "it has no operator's calls" if is_old else str(error.details())
+            else:
+                robots += [_read_robot(entry, answer, address) for entry in answer.robots]
+        # A robot that has failed over is still listed, as cut off, by the replica that lost it.
+        robots.sort(key=lambda robot: (robot.state != "cut_off", -robot.last_heard_seconds))
+        return Survey(_in_order({robot.id: robot for robot in robots}.values()), failures)
+
+
+def _replicas_behind(name: str) -> list[str]:
+    """A host with both kinds of address is one replica, which may listen on only IPv4."""
+    addresses = resolve(name) or [name]
+    return [address for address in addresses if not address.startswith("[")] or addresses
+
+
+def _read_robot(entry: pb.RobotEntry, answer: pb.RobotList, replica: str) -> Robot:
+    return Robot(
+        name=entry.name,
+        id=entry.id,
+        policy=answer.policy,
+        fingerprint=answer.fingerprint,
+        replica=replica,
+        peer=entry.peer,
+        state=enum_name(pb.RobotState, entry.state),
+        last_heard_seconds=entry.last_heard_seconds,
+        round_trip_ms=entry.round_trip_ms or None,
+        starved_share=entry.starved_share if entry.can_confirm else None,
+        can_confirm=entry.can_confirm,
+        confirmed=entry.confirmed,
+    )
+
+
+def _judged(robot: Robot, hold: bool) -> Robot:
+    """Confirming some order is not enough: the robot must be as this one wants it."""
+    if not robot.can_confirm:  # it is served again; but after a hold, it may finish its chunk
+        return replace(robot, confirmed=not hold and robot.state != "held")
+    wanted = robot.state == "held" if hold else robot.state not in ("held", "cut_off")
+    return replace(robot, confirmed=robot.confirmed and wanted)
+
+
+def _in_order(robots: Iterable[Robot]) -> list[Robot]:
+    return sorted(robots, key=lambda robot: (robot.name, robot.id))

@@ -1,0 +1,70 @@
+"""The gRPC methods of pi0.v1.OperatorService. They also answer while the server loads or drains."""
+
+import logging
+import time
+from collections.abc import Collection
+from functools import partial
+
+from grpc import StatusCode
+
+from pi0_client.wire.names import read_robot_name
+from pi0_proto import policy_pb2 as pb
+from pi0_server.access.access import Access
+from pi0_server.endpoints.grpc_calls import Call, Handler
+from pi0_server.endpoints.limits import EndStream
+from pi0_server.endpoints.stream import RobotStream
+from pi0_server.fleet.roster import Roster
+from pi0_server.monitoring.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+OPERATOR_SERVICE: str = pb.DESCRIPTOR.services_by_name["OperatorService"].full_name
+_LONGEST_REASON = 200
+
+
+class OperatorService:
+    def __init__(
+        self, access: Access, metrics: Metrics, roster: Roster, streams: Collection[RobotStream]
+    ) -> None:
+        self._access, self._metrics, self._roster, self._streams = access, metrics, roster, streams
+        self.description = pb.DescribeResponse()  # until the policy has loaded
+
+    def route(self, method: str, peer: str, authorization: str | None) -> Handler:
+        if (operator := self._access.operator(authorization)) is None:
+            self._metrics.refusals["token"].inc()
+            problem = "it needs an operator's token"
+            if not self._access.operators:
+                problem += ", and was started without --operator-token-file"
+            raise EndStream(StatusCode.PERMISSION_DENIED, problem)
+        if method == "ListRobots":
+            return Handler(self._list, has_token=True)
+        if method in ("Hold", "Resume"):
+            return Handler(partial(self._order, method == "Hold", operator, peer), has_token=True)
+        raise EndStream(StatusCode.UNIMPLEMENTED, "there is no such method")
+
+    async def _list(self, call: Call) -> None:
+        await call.read()
+        await call.write(self._robot_list())
+
+    async def _order(self, hold: bool, operator: str, peer: str, call: Call) -> None:
+        request = pb.OrderRequest.FromString(bytes(await call.read() or b""))
+        try:
+            name = None if request.all else read_robot_name(request.robot)
+        except ValueError as error:
+            raise EndStream(StatusCode.INVALID_ARGUMENT, str(error)) from None
+        note = f": {request.reason[:_LONGEST_REASON]!r}" if request.reason else ""
+        self._roster.holds.set(name, f"an operator holds this robot{note}" if hold else None)
+        for stream in self._streams:
+            if name in (None, stream.presence.name):
+                stream.pass_on_order()
+        whom = "all robots" if name is None else repr(name)
+        verb = "holding" if hold else "resuming"
+        log.warning("%s %s%s", verb, whom, note, extra={"peer": peer, "holder": operator})
+        await call.write(self._robot_list())
+
+    def _robot_list(self) -> pb.RobotList:
+        return pb.RobotList(
+            robots=self._roster.entries(time.monotonic()),
+            policy=self.description.policy,
+            fingerprint=self.description.fingerprint,
+        )
