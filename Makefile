@@ -39,6 +39,7 @@ benchmark: .venv/dev-installed .venv-lerobot/installed .venv-ros/installed .venv
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.delay
 	$(BIN)/python -m benchmarks.networks
+	$(BIN)/python -m benchmarks.operations
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.robot_tools
 	$(BIN)/python -m benchmarks.openvino_peer .venv-openvino/bin/python
@@ -48,6 +49,8 @@ stubs: .venv-floor/installed
 	PATH="$(CURDIR)/$(FLOOR):$$PATH" python -m grpc_tools.protoc -Ipi0_proto=proto/pi0/v1 \
 		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
 		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) pi0_proto/policy.proto
+	PATH="$(CURDIR)/$(FLOOR):$$PATH" python -m grpc_tools.protoc -Ipi0_proto=proto/pi0/v1 \
+		--python_out=$(STUBS) --mypy_out=quiet:$(STUBS) pi0_proto/recording.proto
 
 check-stubs:
 	rm -rf build/stubs && mkdir -p build/stubs

@@ -100,8 +100,8 @@ def serve():
     loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
-    async def start(load, port, access):
-        server = Server(access)
+    async def start(load, port, access, recorder):
+        server = Server(access, recorder)
         await server.listen("127.0.0.1", port, 0, 0)
         server.task = asyncio.create_task(server.run(load))
         return server
@@ -111,10 +111,10 @@ def serve():
         await asyncio.wait([server.task])
 
     @contextlib.contextmanager
-    def serving(policy, port=0, access=None):
+    def serving(policy, port=0, access=None, recorder=None):
         load = policy if callable(policy) else lambda: policy
         server = asyncio.run_coroutine_threadsafe(
-            start(load, port, access or Access()), loop
+            start(load, port, access or Access(), recorder), loop
         ).result()
         try:
             if not callable(policy):

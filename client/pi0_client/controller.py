@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, overload
 
 from numpy.typing import ArrayLike
@@ -18,6 +19,8 @@ from pi0_client.control.sensors import on_monotonic_clock
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import PolicyError, PolicyTimeout
 from pi0_client.link.link import Link
+from pi0_client.recording.entries import Source
+from pi0_client.recording.recorder import DEFAULT_MEGABYTES, Recorder, Track
 from pi0_client.wire.names import (
     LONGEST_ROBOT_NAME,
     Joints,
@@ -56,6 +59,8 @@ class Controller:
         bgr: bool = False,
         compress: bool = True,
         jpeg_quality: int | None = None,
+        record: str | Path | None = None,
+        record_megabytes: float = DEFAULT_MEGABYTES,
         on_chunk: Callable[[Chunk, float], None] | None = None,
     ) -> None:
         addresses = addresses.split(",") if isinstance(addresses, str) else addresses
@@ -83,7 +88,12 @@ class Controller:
         )
         self._on_chunk = on_chunk
         self._loop = ControlLoop(options)
-        self._link = Link([address.strip() for address in addresses], credentials, options)
+        addresses = [address.strip() for address in addresses]
+        self._track = None
+        if record is not None:
+            recorder = Recorder(record, record_megabytes, owner=options.name)
+            self._track = Track(recorder, Source(options.name, hz))
+        self._link = Link(addresses, credentials, options, self._track)
         # A Controller that is dropped without `close` gives up its thread and its replica too.
         self._stop_link = weakref.finalize(self, self._link.stop)
 
@@ -119,7 +129,10 @@ class Controller:
             loop.obey(status.hold)
             loop.begin_tick(now, prompt, status.description)
             if (description := status.description) is None:
-                return loop.next_action(now, ())  # None, since no replica has taken the robot
+                loop.next_action(now, ())  # None, since no replica has taken the robot
+                if self._track:
+                    self._track.tick((), None, loop.problem)
+                return None
             vector = order_state(state, description)
             if isinstance(state, Mapping):
                 check_action_names(description.action_names)
@@ -131,10 +144,14 @@ class Controller:
         for chunk, delay in taken:
             if chunk and self._on_chunk:
                 self._on_chunk(chunk, delay.total)
+            elif not chunk and self._track:
+                self._track.event("dropped_chunk", loop.setback or "")
         with self._stopping_on_error():
             loop.obey(link.hold)  # the link may have confirmed one during this tick
             action = loop.next_action(now, vector)
         link.tick_counts = loop.tick_counts
+        if self._track:
+            self._track.tick(vector, action, loop.problem)
         if action is not None and isinstance(state, Mapping):
             return by_name(action, description.action_names)
         return action
@@ -172,6 +189,8 @@ class Controller:
         """Start an episode: drop all actions, and allow a move to another checkpoint."""
         self._loop.reset(time.monotonic())
         self._link.start_episode(self._loop.episode)
+        if self._track:
+            self._track.event("reset", f"episode {self._loop.episode} begins")
 
     @property
     def description(self) -> Description | None:
@@ -188,6 +207,7 @@ class Controller:
             moves=status.moves,
             address=status.address,
             jpeg_quality=status.jpeg_quality,
+            dropped_records=self._track.recorder.dropped if self._track else 0,
             held=status.hold.reason is not None,
             problem=str(problem) if problem else None,
         )
@@ -208,4 +228,6 @@ class Controller:
             yield
         except BaseException as error:  # a KeyboardInterrupt too: its caller may go on
             self._loop.abort_tick(error)
+            if self._track:
+                self._track.event("error", repr(error))
             raise

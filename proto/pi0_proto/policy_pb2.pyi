@@ -404,6 +404,7 @@ class InferRequest(google.protobuf.message.Message):
     JOIN_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
+    REPLAY_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Any number that the client likes. The response repeats it."""
     @property
@@ -436,6 +437,10 @@ class InferRequest(google.protobuf.message.Message):
     @property
     def status(self) -> global___Status:
         """If set, this is no observation, and it gets no response. Only after Joined.takes_status."""
+    replay: builtins.bool
+    """It comes from a recording and moves no robot, so it is neither held nor recorded. This counts
+    only from a client that may call OperatorService.
+    """
     def __init__(
         self,
         *,
@@ -450,9 +455,10 @@ class InferRequest(google.protobuf.message.Message):
         join: global___Join | None = ...,
         report: global___Report | None = ...,
         status: global___Status | None = ...,
+        replay: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "report", b"report", "seed", b"seed", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "replay", b"replay", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state", "status", b"status"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_deadline_ms", b"_deadline_ms"]) -> typing_extensions.Literal["deadline_ms"] | None: ...
     @typing.overload

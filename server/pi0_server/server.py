@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from pi0_client.errors import PolicyError
+from pi0_client.recording.recorder import Recorder
 from pi0_model.errors import SetupError
 from pi0_server.access.access import Access, read_access
 from pi0_server.batching.dispatcher import Dispatcher
@@ -31,10 +33,10 @@ _GRACE_SECONDS = 1.0
 class Server:
     """The ports answer from `listen` on, and say "not ready" until `run` has its policy."""
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, access: Access, recorder: Recorder | None = None) -> None:
+        self._access, self._recorder = access, recorder
         self._metrics = Metrics()
-        self._service = PolicyService(self._metrics, access)
+        self._service = PolicyService(self._metrics, access, recorder)
         self._probes = Probes(self._metrics.registry)
         self._listeners: list[Listener] = []
 
@@ -91,6 +93,8 @@ class Server:
                 await asyncio.wait_for(self._service.stop(), _GRACE_SECONDS)
             await asyncio.gather(*(listener.close() for listener in self._listeners))
             engine_thread.shutdown(wait=False)
+            if self._recorder:
+                await asyncio.to_thread(self._recorder.close)
 
     async def drain(self, seconds: float) -> None:
         """Take no new robot, and go on serving those that are here until they have moved."""
@@ -111,9 +115,18 @@ def _keep_freed_memory() -> None:
     bytes(31 * 2**20)
 
 
+def _start_recorder(settings: Settings) -> Recorder | None:
+    if settings.record is None:
+        return None
+    try:
+        return Recorder(settings.record, settings.record_megabytes, owner="pi0-serve server")
+    except (OSError, ValueError, PolicyError) as error:
+        raise SetupError(f"--record: {error}") from None
+
+
 async def serve(load: Callable[[], Policy], settings: Settings) -> None:
     """Until SIGINT, or SIGTERM and the drain that follows it."""
-    server, terminated = Server(read_access(settings)), asyncio.Event()
+    server, terminated = Server(read_access(settings), _start_recorder(settings)), asyncio.Event()
     await server.listen(settings.host, settings.port, settings.metrics_port, settings.openpi_port)
     running = asyncio.create_task(server.run(load))
 

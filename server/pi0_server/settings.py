@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from pi0_client.recording.recorder import DEFAULT_MEGABYTES
 from pi0_server.policies.settings import PolicySettings
 
 
@@ -54,6 +55,11 @@ class Settings(BaseSettings, PolicySettings):
     )
     allow_anonymous: bool = Field(
         False, description="Listen beyond loopback with no tokens or client certificates."
+    )
+
+    record: Path | None = Field(None, description="Record requests and chunks in this folder.")
+    record_megabytes: float = Field(
+        DEFAULT_MEGABYTES, description="Past this size, the oldest recordings are deleted."
     )
 
     drain_seconds: float = Field(

@@ -1,12 +1,15 @@
-"""`pi0-ctl`: see a fleet's robots, and hold them."""
+"""`pi0-ctl`: see a fleet's robots, hold them, and replay what they recorded."""
 
 import argparse
 import json
 import math
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
+from datetime import datetime, time
+from pathlib import Path
 
 from pi0_client.commands import flags
 from pi0_client.commands.fleet import Fleet, Robot, Survey
@@ -55,7 +58,26 @@ def _parser() -> argparse.ArgumentParser:
     robots.set_defaults(run=_list_robots)
     hold.set_defaults(run=_give_order)
     resume.set_defaults(run=_give_order, reason="")
+
+    replay = add("replay", "Send a recording to a server, and report the differences.", 60)
+    replay.add_argument("address", metavar="ADDRESS")
+    replay.add_argument("recording", metavar="RECORDING", type=Path, help="a file or a folder")
+    replay.add_argument("--robot", metavar="NAME", action=_Once)
+    for flag, name in (("--from", "start"), ("--to", "end")):
+        replay.add_argument(
+            flag, dest=name, metavar="TIME", type=_moment, help="14:32, or 2027-01-04T14:32:10"
+        )
+    replay.add_argument("--draw", metavar="FILE", type=Path, help="a .png, .svg or .pdf to write")
+    replay.set_defaults(run=_replay)
     return parser
+
+
+def _moment(text: str) -> datetime | time:
+    text = re.sub(r"^(\d:)", r"0\1", text.strip()).replace("Z", "+00:00")  # for Python 3.10
+    try:
+        return time.fromisoformat(text) if text[2:3] == ":" else datetime.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected 14:32, or 2027-01-04T14:32:10") from None
 
 
 class _Once(argparse.Action):
@@ -122,6 +144,15 @@ def _outcome(robot: Robot) -> str:
         return "NOT CONFIRMED: it gets no more chunks, but its client may finish the last one"
     state = robot.state.replace("_", " ")
     return f"NOT CONFIRMED: {state}, last heard {robot.last_heard_seconds:.1f} s ago"
+
+
+def _replay(arguments: argparse.Namespace, credentials: Credentials) -> list[str]:
+    try:
+        from pi0_client.commands import replay
+
+        return replay.run(arguments, credentials)
+    except ImportError as error:
+        raise PolicyError(f"this needs pi0-serve[record]: {error}") from None
 
 
 def _print_json(survey: Survey) -> None:

@@ -64,18 +64,17 @@ class Fleet:
         request.reason = reason
         robots, failures = self._ask(self._channels, "Hold" if hold else "Resume", request)
         deadline = time.monotonic() + self._timeout
-        known: dict[str, Robot] = {}
-        while True:
-            # One that has left since the order stays in the list, as it was last seen.
-            known |= {r.id: _judged(r, hold) for r in robots if name in (None, r.name)}
-            is_settled = all(r.confirmed or not r.can_confirm for r in known.values())
-            if is_settled or time.monotonic() > deadline:
-                return Survey(_in_order(known.values()), failures)
+        while True:  # at least once, since a robot that is changing replicas may be in neither list
             time.sleep(_POLL_SECONDS)
             # The order is never repeated: a resume would undo another operator's new hold.
             reachable = self._channels.keys() - failures.keys()
-            robots, lost = self._ask(reachable, "ListRobots", pb.ListRobotsRequest())
+            latest, lost = self._ask(reachable, "ListRobots", pb.ListRobotsRequest())
             failures |= lost
+            # One that has left since the order stays in the list, as it was last seen.
+            robots = _in_order({robot.id: robot for robot in robots + latest}.values())
+            judged = [_judged(robot, hold) for robot in robots if name in (None, robot.name)]
+            if all(r.confirmed or not r.can_confirm for r in judged) or time.monotonic() > deadline:
+                return Survey(judged, failures)
 
     def _ask(self, addresses: Iterable[str], method: str, request: object) -> Survey:
         def start(address: str) -> "grpc.Future[pb.RobotList]":

@@ -50,6 +50,7 @@ class Statistics:
     fingerprint: str | None = None  # of the latest chunk
     far_state: tuple[int, ...] = ()  # likewise
     jpeg_quality: int | None = None  # None while frames are sent uncompressed
+    dropped_records: int = 0  # entries that a slow or full disk kept out of the recording
     held: bool = False  # by an operator
     problem: str | None = None  # why no replica takes this robot, or else why `step` gave None
 
@@ -131,6 +132,15 @@ class ControlLoop:
     def tick_counts(self) -> tuple[int, int]:
         """The ticks with an action, and the starved ones."""
         return 0 if self._buffer is None else self._buffer.executed, self._counts.starved_ticks
+
+    @property
+    def problem(self) -> str | None:
+        """Why the last tick had no action."""
+        return self._counts.problem
+
+    @property
+    def setback(self) -> str | None:
+        return self._setback
 
     def obey(self, hold: Hold) -> None:
         if hold.number != self.hold.number:

@@ -21,6 +21,7 @@ from pi0_client.link.failover import Failover, Search, Verdict
 from pi0_client.link.search import SearchEnded, Searcher
 from pi0_client.link.sender import Sender
 from pi0_client.link.vitals import TickCounts, Vitals
+from pi0_client.recording.recorder import Track
 from pi0_client.wire.replies import Chunk, Description
 from pi0_proto import policy_pb2 as pb
 
@@ -54,7 +55,11 @@ class Link:
     """Values cross in two queues and one immutable `status`, so the control thread never waits."""
 
     def __init__(
-        self, addresses: Sequence[str], credentials: Credentials, options: Options
+        self,
+        addresses: Sequence[str],
+        credentials: Credentials,
+        options: Options,
+        track: Track | None,
     ) -> None:
         self._events: Events = queue.SimpleQueue()  # from the robot, its connections and searches
         self._replies: deque[Reply] = deque()
@@ -62,13 +67,14 @@ class Link:
         self.changed = threading.Event()  # there is a new reply or status
         self.tick_counts = 0, 0  # as in TickCounts; the control thread replaces it on each tick
         self._process = os.getpid()
+        self._track = track
 
         # Only the link's thread uses these.
         self._failover = Failover(
             options, random.Random()
         )  # robots often seed the global one alike
         self._searcher = Searcher(addresses, credentials, self._events)
-        self._sender = Sender(options)
+        self._sender = Sender(options, track)
         self._vitals = Vitals()
         self._connection: Connection | None = None
         self._unsent: Request | None = None
@@ -107,9 +113,11 @@ class Link:
         self._events.put(_Stop())
 
     def join(self) -> None:
-        """Until the replica has been left."""
+        """Until the replica has been left, and the recording is on the disk."""
         while os.getpid() == self._process and self._status.address and self._thread.is_alive():
             self._thread.join(0.01)
+        if self._track and os.getpid() == self._process:
+            self._track.recorder.close()
 
     def _leave_at_exit(self) -> None:
         """Or a program that ends without `close` would show as a robot that is cut off."""
@@ -150,6 +158,7 @@ class Link:
             self._on_heard(event)
         elif isinstance(event, Broke) and event.connection is self._connection:
             self._failover.on_broken()
+            self._record("disconnect", str(event.reason))
             self._publish(address=None)
             self._reply(*self._sender.abandon(event.reason, time.monotonic()))
 
@@ -198,6 +207,7 @@ class Link:
         """In this order, so that no tick after a confirmation gives an action."""
         if (hold := self._vitals.hold).reason != self._status.hold.reason:
             log.warning("%s", hold.reason or "an operator has resumed this robot")
+            self._record("hold" if hold.reason else "resume", hold.reason or "")
         self._publish(hold=hold)
         self._send_status()
 
@@ -227,6 +237,7 @@ class Link:
             return new.close()
         self._failover.on_moved(new.address, new.description, now)
         self._connection, moves = new, self._status.moves + bool(old)
+        self._record("move" if old else "join", f"{new.address}, {new.description.fingerprint}")
         self._vitals.on_moved(new.latest_order)
         self._confirm_hold()
         self._publish(address=new.address, description=new.description, problem=None, moves=moves)
@@ -238,6 +249,10 @@ class Link:
         if old:
             threading.Thread(target=old.leave, name="pi0-leave", daemon=True).start()
             log.info("moved from %s to %s", old.address, new.address)
+
+    def _record(self, kind: str, text: str) -> None:
+        if self._track:
+            self._track.event(kind, text)
 
     def _reply(self, *replies: Reply) -> None:
         self._replies.extend(replies)
@@ -253,6 +268,8 @@ class Link:
         if self._connection:
             self._connection.leave()
         self._publish(address=None)
+        if self._track:
+            self._track.recorder.close()
         atexit.unregister(self._leave_at_exit)
         while self._searches:  # one may yet join a replica
             if isinstance(event := self._events.get(), SearchEnded):

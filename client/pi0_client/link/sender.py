@@ -11,6 +11,7 @@ from pi0_client.control.options import Options
 from pi0_client.errors import PolicyError
 from pi0_client.link.compression import Compression
 from pi0_client.link.connection import Connection, Heard
+from pi0_client.recording.recorder import Track, make_repeatable
 from pi0_client.wire.replies import Chunk, Description, read_chunk
 from pi0_client.wire.requests import build_request, read_frames, set_leftover, set_randomness
 from pi0_proto import policy_pb2 as pb
@@ -28,11 +29,12 @@ class _Sent(NamedTuple):
     size: int
     jpeg_quality: int | None
     period: float  # between this robot's requests
+    number: int  # in the recording
 
 
 class Sender:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, track: Track | None) -> None:
+        self._options, self._track = options, track
         self._compression = Compression()
         self._unanswered: dict[int, _Sent] = {}
         self._network_seconds: deque[float] = deque([0.0], maxlen=10)
@@ -64,7 +66,10 @@ class Sender:
         if ticket.deadline is not None:
             allowance = min(max(self._network_seconds), _LONGEST_ALLOWANCE)
             message.deadline_ms = 1e3 * max(ticket.deadline - now - allowance, 0)
+        if self._track:
+            make_repeatable(message)
         size = connection.post(message)
+        number = self._track.request(message, size) if self._track else 0
         self._reported_actions, self._reported_starved_ticks = (
             ticket.executed,
             request.starved_ticks,
@@ -72,12 +77,14 @@ class Sender:
         period = options.steps_between_requests(connection.description) / options.hz
         # A robot that stops for each chunk loses nothing but time on a slow link.
         period = math.inf if options.stop_and_wait else max(period, _SHORTEST_PERIOD)
-        self._unanswered[message.request_id] = _Sent(request, now, size, quality, period)
+        self._unanswered[message.request_id] = _Sent(request, now, size, quality, period, number)
 
     def receive(self, heard: Heard) -> Reply | None:
         """None for a notice."""
         if (sent := self._unanswered.pop(heard.response.request_id, None)) is None:
             return None
+        if self._track:
+            self._track.response(sent.number, heard.response)
         ping = heard.connection.quickest_round_trip
         outcome: Chunk | PolicyError
         try:

@@ -28,7 +28,9 @@ class Access:
 
     def holder(self, header: str | None) -> str | None:
         """Who an Authorization header is from, or None to refuse it."""
-        return self.tokens.holder(header) if self.tokens else ANONYMOUS
+        if self.tokens is None:
+            return ANONYMOUS
+        return self.tokens.holder(header) or self.operator(header)  # who may want to replay
 
     def operator(self, header: str | None) -> str | None:
         """The same, for an operator's calls. A token that robots have too never counts."""

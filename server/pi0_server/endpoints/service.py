@@ -6,6 +6,7 @@ from functools import partial
 
 import grpc
 
+from pi0_client.recording.recorder import Recorder
 from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
 from pi0_server.batching.admission import Needs
@@ -26,8 +27,8 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 
 
 class PolicyService:
-    def __init__(self, metrics: Metrics, access: Access) -> None:
-        self._metrics, self._access = metrics, access
+    def __init__(self, metrics: Metrics, access: Access, recorder: Recorder | None) -> None:
+        self._metrics, self._access, self._recorder = metrics, access, recorder
         self._pipeline: Pipeline | None = None
         self._streams: set[RobotStream] = set()
         self._draining = False
@@ -37,6 +38,7 @@ class PolicyService:
         self._operator = OperatorService(access, metrics, roster, self._streams)
         metrics.registry.register(RobotMetrics(lambda: roster.entries(time.monotonic())))
         self._budget = budget = Budget()
+        metrics.dropped_records.set_function(lambda: recorder.dropped if recorder else 0)
         metrics.streams.set_function(lambda: len(self._streams))
         metrics.message_bytes.set_function(
             lambda: budget.for_robots.total + budget.for_others.total
@@ -95,7 +97,7 @@ class PolicyService:
             self._metrics.refusals["token"].inc()
             problem = "the token is wrong or revoked" if authorization else "it needs a token"
             raise EndStream(grpc.StatusCode.UNAUTHENTICATED, problem)
-        return Caller(peer, holder, authorization)
+        return Caller(peer, holder, authorization, self._access.operator(authorization) is not None)
 
     def route(self, path: str, peer: str, authorization: str | None) -> Handler:
         """Judge a gRPC call before any of its messages is read. Raises EndStream."""
@@ -115,7 +117,9 @@ class PolicyService:
     async def serve_stream(self, caller: Caller, read: Read, write: Write, parse: Parse) -> None:
         """One robot's requests, from either endpoint. Raises EndStream."""
         self.identify(caller.peer, caller.authorization)  # it may have waited for the policy
-        stream = RobotStream(self.available_pipeline(), self._budget, self._roster, caller, parse)
+        stream = RobotStream(
+            self.available_pipeline(), self._budget, self._roster, self._recorder, caller, parse
+        )
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
             raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")

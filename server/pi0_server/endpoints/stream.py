@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 import grpc
 from google.protobuf.message import DecodeError
 
+from pi0_client.recording.entries import Source
+from pi0_client.recording.recorder import Recorder, Track, make_repeatable
 from pi0_client.wire.names import read_robot_name
 from pi0_model.errors import ObservationError
 from pi0_proto import policy_pb2 as pb
@@ -41,6 +43,7 @@ class Caller:
     peer: str
     holder: str  # its token's name
     authorization: str | None = field(repr=False)
+    is_operator: bool
 
     @property
     def name(self) -> str:
@@ -59,8 +62,9 @@ def parse_protobuf(message: bytes | bytearray) -> Incoming:
 
 class RobotStream:
     def __init__(
-        self, pipeline: Pipeline, budget: Budget, roster: Roster, caller: Caller, parse: Parse
-    ) -> None:
+        self, pipeline: Pipeline, budget: Budget, roster: Roster, recorder: Recorder | None,
+        caller: Caller, parse: Parse,
+    ) -> None:  # fmt: skip
         self._pipeline, self._budget, self.caller, self._parse = pipeline, budget, caller, parse
         self._pool = budget.for_others
         name = f"stream-{next(_stream_numbers)}"  # until it joins under its own
@@ -74,6 +78,7 @@ class RobotStream:
         self._heartbeat: asyncio.TimerHandle | None = None
         self._draining = False
         self._roster, self.presence = roster, Presence(caller.name, caller.peer, time.monotonic())
+        self._recorder = recorder
         self._holds = 0  # how many have begun while this stream was open
         self._unanswered_until_resumed: list[int] = []  # the requests' ids
 
@@ -82,11 +87,17 @@ class RobotStream:
         return self._roster.holds.reason_for(self.presence.name)
 
     @property
+    def _track(self) -> Track | None:
+        if self._recorder is None:
+            return None
+        hz = self._pipeline.policy.description.control_hz
+        return Track(self._recorder, Source(self.presence.name, hz))
+
+    @property
     def _has_joined(self) -> bool:
         return self._robot in self._pipeline.joined
 
     async def serve(self, read: Read, write: Write) -> None:
-        self._roster.add(self.presence)
         reading = asyncio.create_task(self._read(read))
         reading.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         try:
@@ -114,6 +125,7 @@ class RobotStream:
                     self._robot.log.write(logging.WARNING, "a robot was cut off")
                 else:
                     self._robot.log.write(logging.INFO, "a robot left")
+                self._record("disconnect" if self.presence.is_lost else "leave")
 
     def end(self, reason: EndStream) -> None:
         """Ahead of any response that has not left yet."""
@@ -133,6 +145,7 @@ class RobotStream:
         """An operator has just held or resumed this robot."""
         presence, reason = self.presence, self._hold_reason
         self._holds += reason is not None
+        self._record("hold" if reason else "resume", reason or "")
         if presence.sends_status:
             presence.orders += 1
             order = pb.Order(number=presence.orders, hold=reason is not None, reason=reason or "")
@@ -170,10 +183,14 @@ class RobotStream:
                 self._take_status(incoming.request.status)
             elif incoming.request.HasField("join"):
                 self._respond(self._join(incoming.request))
-            elif self._hold_reason is not None:
+            elif self._hold_reason is not None and not self._is_replay(incoming):
+                self._roster.add(self.presence)
                 self._respond_held(request_id)
             else:
-                task = asyncio.create_task(self._answer(incoming, arrived, may_read_on.set))
+                self._roster.add(self.presence)
+                task = asyncio.create_task(
+                    self._answer(incoming, len(message), arrived, may_read_on.set)
+                )
                 self._answering.add(task)
                 task.add_done_callback(self._answering.discard)
                 return may_read_on
@@ -183,20 +200,39 @@ class RobotStream:
         return may_read_on
 
     async def _answer(
-        self, incoming: Incoming, arrived: float, read_on: Callable[[], None]
+        self, incoming: Incoming, size: int, arrived: float, read_on: Callable[[], None]
     ) -> None:
-        holds = self._holds
+        holds, is_replay, number = self._holds, self._is_replay(incoming), None
+        if track := None if is_replay else self._track:
+            make_repeatable(incoming.request)
+
+        def on_queued() -> None:  # so its frames are valid
+            nonlocal number
+            if track:
+                number = track.request(incoming.request, size, incoming.arrays)
+            read_on()
+
         try:
-            response = await self._pipeline.answer(incoming, self._robot, arrived, read_on)
-            if self._holds == holds and self._hold_reason is None:
-                self._respond(response)
-            else:
-                self._respond_held(response.request_id)
+            response = await self._pipeline.answer(incoming, self._robot, arrived, on_queued)
+            if not is_replay and (self._holds != holds or self._hold_reason is not None):
+                return self._respond_held(response.request_id)
+            self._respond(response)
+            if track and number is not None:
+                track.response(number, response)
+            elif track:
+                track.event("error", response.error.message)
         except NoLongerFits:
             self._respond(self._no_room("it is full: this robot's unused place went to another"))
         finally:
             incoming.drop_frames()
             read_on()
+
+    def _is_replay(self, incoming: Incoming) -> bool:
+        return incoming.request.replay and self.caller.is_operator
+
+    def _record(self, kind: str, text: str = "") -> None:
+        if track := self._track:
+            track.event(kind, text)
 
     def _take_report(self, report: pb.Report) -> None:
         self._pipeline.metrics.add_report(report)
@@ -255,10 +291,12 @@ class RobotStream:
         presence = self.presence
         presence.name, presence.id = name or presence.name, needs.robot_id or presence.id
         presence.sends_status = bool(name)
+        self._roster.add(presence)
         if self._hold_reason is not None:
             self.pass_on_order()
         self._robot.log.robot = name or needs.robot_id or self._robot.log.robot
         self._robot.log.write(logging.INFO, "a robot joined")
+        self._record("join", self.caller.peer)
         joined = pb.Joined(fingerprint=pipeline.policy.fingerprint, takes_status=bool(name))
         return pb.InferResponse(request_id=request.request_id, joined=joined)
 

@@ -40,6 +40,7 @@ class Roster:
         self._lost: dict[str, Presence] = {}
 
     def add(self, presence: Presence) -> None:
+        """Once it has joined or asked. Before that, nobody knows what kind of client it is."""
         self._present.add(presence)
 
     def hear_status(self, presence: Presence, status: pb.Status) -> None:
@@ -58,7 +59,7 @@ class Roster:
 
     def remove(self, presence: Presence) -> None:
         """A Controller that goes without saying so stays listed, as cut off."""
-        self._present.remove(presence)
+        self._present.discard(presence)
         if presence.status is None or presence.status.leaving or presence.is_replaced:
             return
         presence.is_lost, self._lost[presence.id] = True, presence

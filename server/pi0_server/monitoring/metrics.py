@@ -39,6 +39,9 @@ class Metrics:
         self.token_file_problems = Gauge(
             "pi0_token_file_problems", "What is wrong with the token file now.", registry=registry
         )
+        self.dropped_records = Gauge(
+            "pi0_dropped_records", "Entries that --record has had to drop.", registry=registry
+        )
         self.robots = Gauge("pi0_robots", "Joined, and not cut off.", registry=registry)
         self.robots_refused = Counter(
             "pi0_robots_refused", "Joins refused for lack of capacity.", registry=registry

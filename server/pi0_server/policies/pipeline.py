@@ -49,6 +49,7 @@ class Pipeline:
         self, incoming: Incoming, robot: Robot, arrived: float, on_queued: Callable[[], None]
     ) -> pb.InferResponse:
         """`on_queued` tells the stream that its next request can no longer overtake this one.
+        The frames are freed right after it.
 
         Raises NoLongerFits, and turns any other error into a response.
         """
@@ -70,8 +71,8 @@ class Pipeline:
 
                 # 2. Wait for its turn in a batch, and for the engine.
                 queued = self.dispatcher.submit(robot, observation.model_input, deadline)
-                incoming.drop_frames()
                 on_queued()
+                incoming.drop_frames()
                 outcome = await queued
 
             # 3. Turn the model's output into checked actions in the robot's units.

@@ -128,6 +128,8 @@ def test_other_clients_get_no_chunk_not_even_one_that_was_running(replica, run):
         wire.open_stream(replica.address) as nameless,
         PolicyClient(replica.address) as client,
     ):
+        wait_until(lambda: wire.metric(replica, "pi0_streams") == 2)
+        assert run("robots", replica.address) == (0, [])  # either may yet join with a name
         assert nameless.ask(wire.join(0, 0)).HasField("joined")
         replica.engine.gate.clear()
         plain.send(request)

@@ -1,0 +1,1 @@
+"""Recordings in MCAP. Only `recorder` may be imported without the `record` extra."""
