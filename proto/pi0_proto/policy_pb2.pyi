@@ -892,31 +892,116 @@ class ListRobotsRequest(google.protobuf.message.Message):
 global___ListRobotsRequest = ListRobotsRequest
 
 @typing_extensions.final
-class OrderRequest(google.protobuf.message.Message):
+class ListRobotsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LIST_FIELD_NUMBER: builtins.int
+    @property
+    def list(self) -> global___RobotList: ...
+    def __init__(
+        self,
+        *,
+        list: global___RobotList | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["list", b"list"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["list", b"list"]) -> None: ...
+
+global___ListRobotsResponse = ListRobotsResponse
+
+@typing_extensions.final
+class HoldRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    @property
+    def target(self) -> global___Target: ...
+    reason: builtins.str
+    """For the log and the robots. Only its first 200 characters are kept."""
+    def __init__(
+        self,
+        *,
+        target: global___Target | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["reason", b"reason", "target", b"target"]) -> None: ...
+
+global___HoldRequest = HoldRequest
+
+@typing_extensions.final
+class HoldResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LIST_FIELD_NUMBER: builtins.int
+    @property
+    def list(self) -> global___RobotList: ...
+    def __init__(
+        self,
+        *,
+        list: global___RobotList | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["list", b"list"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["list", b"list"]) -> None: ...
+
+global___HoldResponse = HoldResponse
+
+@typing_extensions.final
+class ResumeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: builtins.int
+    @property
+    def target(self) -> global___Target: ...
+    def __init__(
+        self,
+        *,
+        target: global___Target | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["target", b"target"]) -> None: ...
+
+global___ResumeRequest = ResumeRequest
+
+@typing_extensions.final
+class ResumeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LIST_FIELD_NUMBER: builtins.int
+    @property
+    def list(self) -> global___RobotList: ...
+    def __init__(
+        self,
+        *,
+        list: global___RobotList | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["list", b"list"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["list", b"list"]) -> None: ...
+
+global___ResumeResponse = ResumeResponse
+
+@typing_extensions.final
+class Target(google.protobuf.message.Message):
     """The latest order that covers a robot decides, so one robot can be resumed while all are held."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ALL_FIELD_NUMBER: builtins.int
     ROBOT_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
     all: builtins.bool
     robot: builtins.str
     """Every robot of this name."""
-    reason: builtins.str
-    """For the log and the robots. Only its first 200 characters are kept."""
     def __init__(
         self,
         *,
         all: builtins.bool = ...,
         robot: builtins.str = ...,
-        reason: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["all", b"all", "robot", b"robot", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["all", b"all", "reason", b"reason", "robot", b"robot", "target", b"target"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["target", b"target"]) -> typing_extensions.Literal["all", "robot"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["all", b"all", "robot", b"robot", "robots", b"robots"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["all", b"all", "robot", b"robot", "robots", b"robots"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["robots", b"robots"]) -> typing_extensions.Literal["all", "robot"] | None: ...
 
-global___OrderRequest = OrderRequest
+global___Target = Target
 
 @typing_extensions.final
 class RobotList(google.protobuf.message.Message):

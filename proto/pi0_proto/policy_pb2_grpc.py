@@ -128,17 +128,17 @@ class OperatorServiceStub(object):
         self.ListRobots = channel.unary_unary(
                 '/pi0.v1.OperatorService/ListRobots',
                 request_serializer=pi0__proto_dot_policy__pb2.ListRobotsRequest.SerializeToString,
-                response_deserializer=pi0__proto_dot_policy__pb2.RobotList.FromString,
+                response_deserializer=pi0__proto_dot_policy__pb2.ListRobotsResponse.FromString,
                 )
         self.Hold = channel.unary_unary(
                 '/pi0.v1.OperatorService/Hold',
-                request_serializer=pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
-                response_deserializer=pi0__proto_dot_policy__pb2.RobotList.FromString,
+                request_serializer=pi0__proto_dot_policy__pb2.HoldRequest.SerializeToString,
+                response_deserializer=pi0__proto_dot_policy__pb2.HoldResponse.FromString,
                 )
         self.Resume = channel.unary_unary(
                 '/pi0.v1.OperatorService/Resume',
-                request_serializer=pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
-                response_deserializer=pi0__proto_dot_policy__pb2.RobotList.FromString,
+                request_serializer=pi0__proto_dot_policy__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=pi0__proto_dot_policy__pb2.ResumeResponse.FromString,
                 )
 
 
@@ -175,17 +175,17 @@ def add_OperatorServiceServicer_to_server(servicer, server):
             'ListRobots': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRobots,
                     request_deserializer=pi0__proto_dot_policy__pb2.ListRobotsRequest.FromString,
-                    response_serializer=pi0__proto_dot_policy__pb2.RobotList.SerializeToString,
+                    response_serializer=pi0__proto_dot_policy__pb2.ListRobotsResponse.SerializeToString,
             ),
             'Hold': grpc.unary_unary_rpc_method_handler(
                     servicer.Hold,
-                    request_deserializer=pi0__proto_dot_policy__pb2.OrderRequest.FromString,
-                    response_serializer=pi0__proto_dot_policy__pb2.RobotList.SerializeToString,
+                    request_deserializer=pi0__proto_dot_policy__pb2.HoldRequest.FromString,
+                    response_serializer=pi0__proto_dot_policy__pb2.HoldResponse.SerializeToString,
             ),
             'Resume': grpc.unary_unary_rpc_method_handler(
                     servicer.Resume,
-                    request_deserializer=pi0__proto_dot_policy__pb2.OrderRequest.FromString,
-                    response_serializer=pi0__proto_dot_policy__pb2.RobotList.SerializeToString,
+                    request_deserializer=pi0__proto_dot_policy__pb2.ResumeRequest.FromString,
+                    response_serializer=pi0__proto_dot_policy__pb2.ResumeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -213,7 +213,7 @@ class OperatorService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/pi0.v1.OperatorService/ListRobots',
             pi0__proto_dot_policy__pb2.ListRobotsRequest.SerializeToString,
-            pi0__proto_dot_policy__pb2.RobotList.FromString,
+            pi0__proto_dot_policy__pb2.ListRobotsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -229,8 +229,8 @@ class OperatorService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/pi0.v1.OperatorService/Hold',
-            pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
-            pi0__proto_dot_policy__pb2.RobotList.FromString,
+            pi0__proto_dot_policy__pb2.HoldRequest.SerializeToString,
+            pi0__proto_dot_policy__pb2.HoldResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -246,7 +246,7 @@ class OperatorService(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/pi0.v1.OperatorService/Resume',
-            pi0__proto_dot_policy__pb2.OrderRequest.SerializeToString,
-            pi0__proto_dot_policy__pb2.RobotList.FromString,
+            pi0__proto_dot_policy__pb2.ResumeRequest.SerializeToString,
+            pi0__proto_dot_policy__pb2.ResumeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

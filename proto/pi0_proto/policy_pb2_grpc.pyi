@@ -65,18 +65,18 @@ class OperatorServiceStub:
     def __init__(self, channel: grpc.Channel) -> None: ...
     ListRobots: grpc.UnaryUnaryMultiCallable[
         pi0_proto.policy_pb2.ListRobotsRequest,
-        pi0_proto.policy_pb2.RobotList,
+        pi0_proto.policy_pb2.ListRobotsResponse,
     ]
     Hold: grpc.UnaryUnaryMultiCallable[
-        pi0_proto.policy_pb2.OrderRequest,
-        pi0_proto.policy_pb2.RobotList,
+        pi0_proto.policy_pb2.HoldRequest,
+        pi0_proto.policy_pb2.HoldResponse,
     ]
     """The robots get no more chunks, and those that send a Status are told to stop. The order also
     covers robots that join later, until this server exits.
     """
     Resume: grpc.UnaryUnaryMultiCallable[
-        pi0_proto.policy_pb2.OrderRequest,
-        pi0_proto.policy_pb2.RobotList,
+        pi0_proto.policy_pb2.ResumeRequest,
+        pi0_proto.policy_pb2.ResumeResponse,
     ]
     """Ends a hold, also one that a robot brought from another replica."""
 
@@ -91,22 +91,22 @@ class OperatorServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: pi0_proto.policy_pb2.ListRobotsRequest,
         context: grpc.ServicerContext,
-    ) -> pi0_proto.policy_pb2.RobotList: ...
+    ) -> pi0_proto.policy_pb2.ListRobotsResponse: ...
     @abc.abstractmethod
     def Hold(
         self,
-        request: pi0_proto.policy_pb2.OrderRequest,
+        request: pi0_proto.policy_pb2.HoldRequest,
         context: grpc.ServicerContext,
-    ) -> pi0_proto.policy_pb2.RobotList:
+    ) -> pi0_proto.policy_pb2.HoldResponse:
         """The robots get no more chunks, and those that send a Status are told to stop. The order also
         covers robots that join later, until this server exits.
         """
     @abc.abstractmethod
     def Resume(
         self,
-        request: pi0_proto.policy_pb2.OrderRequest,
+        request: pi0_proto.policy_pb2.ResumeRequest,
         context: grpc.ServicerContext,
-    ) -> pi0_proto.policy_pb2.RobotList:
+    ) -> pi0_proto.policy_pb2.ResumeResponse:
         """Ends a hold, also one that a robot brought from another replica."""
 
 def add_OperatorServiceServicer_to_server(servicer: OperatorServiceServicer, server: grpc.Server) -> None: ...

@@ -60,8 +60,12 @@ class Fleet:
     def order(self, hold: bool, robot: str | None, reason: str = "") -> Survey:
         """Hold or resume the robots of one name, or all, and wait for them to confirm it."""
         name = None if robot is None else read_robot_name(robot)
-        request = pb.OrderRequest(all=True) if name is None else pb.OrderRequest(robot=name)
-        request.reason = reason
+        target = pb.Target(all=True) if name is None else pb.Target(robot=name)
+        request = (
+            pb.HoldRequest(target=target, reason=reason)
+            if hold
+            else pb.ResumeRequest(target=target)
+        )
         robots, failures = self._ask(self._channels, "Hold" if hold else "Resume", request)
         deadline = time.monotonic() + self._timeout
         while True:  # at least once, since a robot that is changing replicas may be in neither list
@@ -77,15 +81,14 @@ class Fleet:
                 return Survey(judged, failures)
 
     def _ask(self, addresses: Iterable[str], method: str, request: object) -> Survey:
-        def start(address: str) -> "grpc.Future[pb.RobotList]":
-            call = getattr(OperatorServiceStub(self._channels[address]), method)
-            return call.future(request, self._timeout, self._metadata)  # type: ignore[no-any-return]
-
-        calls = {address: start(address) for address in addresses}
+        calls = {}
+        for address in addresses:  # all start before any is awaited
+            stub = OperatorServiceStub(self._channels[address])
+            calls[address] = getattr(stub, method).future(request, self._timeout, self._metadata)
         robots, failures = [], {}
         for address, call in calls.items():
             try:
-                answer = call.result()
+                answer = call.result().list
             except grpc.RpcError as error:
                 is_old = error.code() == grpc.StatusCode.UNIMPLEMENTED
                 failures[address] = "it has no operator's calls" if is_old else str(error.details())

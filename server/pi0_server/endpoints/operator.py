@@ -39,28 +39,37 @@ class OperatorService:
         if method == "ListRobots":
             return Handler(self._list, has_token=True)
         if method in ("Hold", "Resume"):
-            return Handler(partial(self._order, method == "Hold", operator, peer), has_token=True)
+            serve = self._hold if method == "Hold" else self._resume
+            return Handler(partial(serve, {"peer": peer, "holder": operator}), has_token=True)
         raise EndStream(StatusCode.UNIMPLEMENTED, "there is no such method")
 
     async def _list(self, call: Call) -> None:
         await call.read()
-        await call.write(self._robot_list())
+        await call.write(pb.ListRobotsResponse(list=self._robot_list()))
 
-    async def _order(self, hold: bool, operator: str, peer: str, call: Call) -> None:
-        request = pb.OrderRequest.FromString(bytes(await call.read() or b""))
+    async def _hold(self, who: dict[str, str], call: Call) -> None:
+        request = pb.HoldRequest.FromString(bytes(await call.read() or b""))
+        note = f": {request.reason[:_LONGEST_REASON]!r}" if request.reason else ""
+        whom = self._order(request.target, f"an operator holds this robot{note}")
+        log.warning("holding %s%s", whom, note, extra=who)
+        await call.write(pb.HoldResponse(list=self._robot_list()))
+
+    async def _resume(self, who: dict[str, str], call: Call) -> None:
+        request = pb.ResumeRequest.FromString(bytes(await call.read() or b""))
+        log.warning("resuming %s", self._order(request.target, None), extra=who)
+        await call.write(pb.ResumeResponse(list=self._robot_list()))
+
+    def _order(self, target: pb.Target, hold_reason: str | None) -> str:
+        """Return whom it covers, for the log."""
         try:
-            name = None if request.all else read_robot_name(request.robot)
+            name = None if target.all else read_robot_name(target.robot)
         except ValueError as error:
             raise EndStream(StatusCode.INVALID_ARGUMENT, str(error)) from None
-        note = f": {request.reason[:_LONGEST_REASON]!r}" if request.reason else ""
-        self._roster.holds.set(name, f"an operator holds this robot{note}" if hold else None)
+        self._roster.holds.set(name, hold_reason)
         for stream in self._streams:
             if name in (None, stream.presence.name):
                 stream.pass_on_order()
-        whom = "all robots" if name is None else repr(name)
-        verb = "holding" if hold else "resuming"
-        log.warning("%s %s%s", verb, whom, note, extra={"peer": peer, "holder": operator})
-        await call.write(self._robot_list())
+        return "all robots" if name is None else repr(name)
 
     def _robot_list(self) -> pb.RobotList:
         return pb.RobotList(
