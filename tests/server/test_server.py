@@ -315,7 +315,7 @@ def test_reflection_gives_the_schema(server):
     with grpc.insecure_channel(server.address) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert {"pi0.v1.PolicyService", "grpc.health.v1.Health"} <= set(database.get_services())
-        (service,) = database.FindFileContainingSymbol("pi0.v1.PolicyService").service
+        service, _ = database.FindFileContainingSymbol("pi0.v1.PolicyService").service
     assert [method.name for method in service.method] == ["Describe", "Infer"]
 
 

@@ -357,14 +357,14 @@ def test_json_logs_name_robots_and_requests_but_no_secret(token_file, case):
             websocket(server, WRONG)
         with websocket(server, FLEET) as socket:
             Robot(socket).ask(as_openpi(case) | {"images": {"a\nforged line": 1}})
-        with Controller(server.address, credentials=Credentials(token=ARM)) as robot:
+        with Controller(server.address, name="a\nb", credentials=Credentials(token=ARM)) as robot:
             robot.wait()
             robot.step(case.images, case.state * 57.3, case.prompt)
             server.wait_for("Check its units")
         metrics = http_get(f"{server.http}/metrics")[1]
     lines = [json.loads(line) for line in server.log.splitlines()]
     (units,) = (line for line in lines if line.get("cause") == "state")
-    assert (units["holder"], units["request"], len(units["robot"])) == ("left-arm", 2, 32)
+    assert (units["holder"], units["request"], units["robot"]) == ("left-arm", 2, "a\nb")
     assert [line["holder"] for line in lines if line.get("cause") == "camera"] == ["line 2"]
     checked = subprocess.run(
         [*COMMAND, *flags, "--check"], capture_output=True, text=True, check=True
