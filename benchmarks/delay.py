@@ -62,7 +62,8 @@ def success():
     report("always another colour", policy.run(seeds, prompt=other_colour))
     report("blank cameras", policy.run(seeds, cameras=blank_cameras))
     report("bfloat16", Lockstep(dtype=torch.bfloat16).run(seeds))
-    report("FP8", Lockstep(dtype=torch.bfloat16, engine_options={"fp8": True}).run(seeds))
+    for mode in ("fp8", "fp8_vision"):
+        report(mode, Lockstep(dtype=torch.bfloat16, engine_options={mode: True}).run(seeds))
     report("int8", Lockstep(dtype=torch.bfloat16, engine_options={"int8": True}).run(seeds))
 
 

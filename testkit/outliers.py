@@ -10,7 +10,7 @@ from pi0_model.engine.weights import Weights
 from pi0_model.engine.workspace import workspace_for
 
 _SPACING = 2048  # between the hidden columns that get them
-WAYS = {"bfloat16": {}, "FP8": {"fp8": True}, "int8": {"int8": True}}
+WAYS = {"bfloat16": {}, "FP8": {"fp8_vision": True}, "int8": {"int8": True}}
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def action_errors(load, recipe, items):
     actions = {}
     for way, options in WAYS.items():
         weights, buckets = Weights(load), Buckets.covering(recipe, 1)
-        plan = paths(weights.target, recipe, compile=False, **{"fp8": False} | options)[0]
+        plan = paths(weights.target, recipe, compile=False, **options)[0]
         workspace = workspace_for(weights.for_plan(plan), recipe, buckets.largest_first()[0])
         engine = Engine(workspace, buckets, plan)  # with no start-up check, which might refuse it
         actions[way] = np.concatenate([engine.run([item]).actions[0] for item in items])

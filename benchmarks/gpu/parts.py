@@ -67,6 +67,16 @@ def fp8(bench: Bench) -> None:
     _profile_and_candidates(subject)
 
 
+def fp8_vision(bench: Bench) -> None:
+    """Only timed: it moves the actions further than the limit that `fp8` checks."""
+    if not gpu_checks.has_fp8(bench.device):
+        return print("this GPU has no FP8")
+    subject = bench.start("pi0", fp8_vision=True)
+    bench.check([gpu_checks.on_fastest_path(subject.engine)])
+    timing.time_shapes(subject, bench.repeats)
+    _profile_and_candidates(subject)
+
+
 def fast(bench: Bench) -> None:
     subject = bench.start("pi0_fast", max_batch=1)
     bench.check([gpu_checks.on_fastest_path(subject.engine)])
@@ -123,4 +133,6 @@ def _profile_and_candidates(subject: Subject) -> None:
         timing.profile_stages(subject.engine, [subject.item(3)] * size)
 
 
-PARTS = {f.__name__: f for f in (checks, profile, fp8, fast, exact, server, pi05, references)}
+PARTS = {
+    f.__name__: f for f in (checks, profile, fp8, fast, exact, server, pi05, fp8_vision, references)
+}

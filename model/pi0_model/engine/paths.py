@@ -10,24 +10,30 @@ _IN_FP8 = {"triton-mlp": "triton-fp8-mlp"}
 
 
 def paths(
-    target: Target, recipe: Recipe, compile: bool | None, fp8: bool, int8: bool = False
+    target: Target,
+    recipe: Recipe,
+    compile: bool | None,
+    fp8: bool = False,
+    fp8_vision: bool = False,
+    int8: bool = False,
 ) -> list[Plan]:
     """Fastest first. With `compile` unset, a GPU compiles, and a CPU only for `int8`."""
+    fp8 = fp8 or fp8_vision
     decodes = target.sizes.expert is None  # and so its last stage runs the language model
     needs_gradients = recipe.rtc_mode == "exact" and not decodes
 
-    def path(name: str, *names: str, graphs: bool = False, fp8_vision: bool = False) -> Plan:
+    def path(name: str, *names: str, graphs: bool = False) -> Plan:
         language = ("fp8", *(_IN_FP8.get(n, n) for n in names)) if fp8 else names
         vision = language if fp8_vision else names
         expert = tuple(n for n in names if not (needs_gradients and n in _NO_BACKWARD_PASS))
         backends: dict[Stage, tuple[str, ...]] = {
-            "vision": ("padded", *vision) if target.on_gpu or fp8 else vision,
+            "vision": ("padded", *vision) if target.on_gpu or fp8_vision else vision,
             "prefix": language,
             "denoise": language if decodes else expert,
         }
         if fp8:
             name += ", FP8" if target.on_gpu else ", emulated FP8"
-            name += "" if fp8_vision else " except vision"
+            name += " with vision" if fp8_vision else ""
         return Plan(name, backends, graphs)
 
     if int8:
@@ -37,21 +43,20 @@ def paths(
         if compile is not None:
             return [fused if compile else eager]
         return [fused, eager] if all(b.suits(target) for b in fused.all_backends()) else [eager]
-    fastest: tuple[str, ...]  # its name, then its backends
     if target.on_gpu:
-        fastest = "compiled, CUDA graphs, tuned kernels", "compiled", "triton-mlp", "triton"
-        compiled = [
-            path(*fastest, graphs=True),
+        kernels = "compiled", "triton-mlp", "triton"
+        plans = [
+            path("compiled, CUDA graphs, tuned kernels", *kernels, graphs=True),
             path("compiled, CUDA graphs", "compiled", graphs=True),
+            path("CUDA graphs", graphs=True),
+            path("eager"),
         ]
-        plans = [*compiled, path("CUDA graphs", graphs=True), path("eager")]
+    elif compile:
+        plans = [path("compiled", "compiled")]
     else:
-        fastest = ("compiled", "compiled") if compile else ("eager",)
-        plans = [path(*fastest)]
-        if not (compile or fp8):
-            plans.insert(0, path("eager, prepacked weights", "onednn"))
-    if fp8:  # A trained SigLIP magnifies errors, so the check may refuse FP8 there and only there.
-        plans.insert(0, path(*fastest, graphs=target.on_gpu, fp8_vision=True))
+        plans = (
+            [path("eager")] if fp8 else [path("eager, prepacked weights", "onednn"), path("eager")]
+        )
     return [
         plan
         for plan in plans

@@ -30,6 +30,7 @@ def start_engine(
     compile: bool | None = None,
     max_batch: int | None = None,
     fp8: bool = False,
+    fp8_vision: bool = False,
     int8: bool = False,
     plan: Plan | None = None,
     failures: Failures | None = None,
@@ -40,14 +41,14 @@ def start_engine(
     that memory, give a function that loads a model: the engine takes over what it returns, and
     calls it again if a slower path needs weights that a faster one has converted.
 
-    `plan` is the only path to try, in place of those that `compile`, `fp8` and `int8` select.
+    `plan` is the only path to try, in place of those that the other options select.
     `failures` is from the DeviceFaultError of an earlier process.
     """
     weights = Weights(partial(frozen_copy, model) if isinstance(model, Model) else model)
     target = weights.target
     if target.on_gpu:
         torch.cuda.set_device(target.device)
-    plans = [plan] if plan else paths(target, recipe, compile, fp8, int8)
+    plans = [plan] if plan else paths(target, recipe, compile, fp8, fp8_vision, int8)
     for backend in plans[-1].all_backends():
         backend.require(target)
     # One observation already fills a CPU, so a batch there only makes every robot wait.

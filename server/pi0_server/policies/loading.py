@@ -36,8 +36,9 @@ def load_policy(settings: PolicySettings, failures: Failures | None = None) -> P
     device = choose_device(settings.device)
     checkpoint = open_with(settings)
     recipe = checkpoint.recipe
+    in_fp8 = settings.fp8 or settings.fp8_vision
     dtype = choose_dtype(
-        "bfloat16" if settings.fp8 and settings.dtype == "auto" else settings.dtype,
+        "bfloat16" if in_fp8 and settings.dtype == "auto" else settings.dtype,
         device,
         checkpoint.sizes,
     )
@@ -60,6 +61,7 @@ def load_policy(settings: PolicySettings, failures: Failures | None = None) -> P
         compile=settings.compile,
         max_batch=settings.max_batch,
         fp8=settings.fp8,
+        fp8_vision=settings.fp8_vision,
         int8=settings.int8,
         failures=failures,
     )

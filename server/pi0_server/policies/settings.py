@@ -45,7 +45,10 @@ class PolicySettings(BaseModel):
         "auto", description="For the large matrix products. auto is bfloat16 where that is faster."
     )
     fp8: bool = Field(
-        False, description="The MLPs in FP8: faster from Ada on, but it changes actions."
+        False, description="The prefix's MLPs in FP8: faster from Ada on, but it changes actions."
+    )
+    fp8_vision: bool = Field(
+        False, description="--fp8, and SigLIP's MLPs too. That changes actions about twice as much."
     )
     int8: bool = Field(
         False, description="A CPU's matrix products in 8 bits: faster, but it changes actions."
@@ -60,4 +63,5 @@ class PolicySettings(BaseModel):
     @property
     def fingerprint_suffix(self) -> str:
         """Eight bits change the actions, so such a replica is not the same policy."""
-        return "-fp8" if self.fp8 else "-int8" if self.int8 else ""
+        modes = {"-fp8-vision": self.fp8_vision, "-fp8": self.fp8, "-int8": self.int8}
+        return next((suffix for suffix, is_on in modes.items() if is_on), "")

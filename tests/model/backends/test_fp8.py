@@ -82,14 +82,17 @@ def test_batch_mates_change_nothing(make_policy, case):
     np.testing.assert_array_equal(alone, beside)
 
 
-def test_vision_stays_in_bfloat16_if_only_it_changes_too_much(make_policy, monkeypatch):
+def test_vision_is_in_fp8_only_if_asked_and_then_it_is_checked(make_policy, monkeypatch):
     def harmful(self, layer, plain, weight=fp8.Fp8.weight):
         return weight(self, layer, -plain if layer.endswith(".up") else plain)
 
-    assert make_policy(fp8=True).engine.plan.name == "eager, emulated FP8"
+    policy = make_policy(fp8_vision=True)
+    assert policy.engine.plan.name == "eager, emulated FP8 with vision"
+    assert policy.fingerprint.endswith("-fp8-vision")
     monkeypatch.setattr(fp8.Fp8, "weight", harmful)
-    engine = make_policy(fp8=True).engine
-    assert engine.plan.name == "eager, emulated FP8 except vision" and "differs" in engine.fallback
+    assert make_policy(fp8=True).engine.plan.name == "eager, emulated FP8"
+    with pytest.raises(SetupError, match="with vision' differs from the plain one"):
+        make_policy(fp8_vision=True)
 
 
 def test_it_is_refused_where_it_changes_too_much_or_cannot_apply(make_policy, monkeypatch):

@@ -81,15 +81,18 @@ def test_a_gpus_paths(compile, names):
     assert [plan.name for plan in paths(target, checkpoint.recipe, compile, fp8=False)] == names
 
 
-def test_only_a_gpus_first_path_has_fp8_in_vision():
+def test_vision_is_in_fp8_on_every_path_or_on_none():
     checkpoint = full_size.in_memory("pi0", "meta")
     target = Target(checkpoint.sizes, torch.device("cuda"), torch.bfloat16)
-    first, *others = paths(target, checkpoint.recipe, None, fp8=True)
+    without, with_vision = (
+        paths(target, checkpoint.recipe, None, **{option: True}) for option in ("fp8", "fp8_vision")
+    )
     in_fp8 = ("fp8", "compiled", "triton-fp8-mlp", "triton")
-    assert first.backends["vision"] == ("padded", *in_fp8)
-    assert first.backends["prefix"] == others[0].backends["prefix"] == in_fp8
-    assert others[0].backends["vision"] == ("padded", "compiled", "triton-mlp", "triton")
-    assert all("fp8" in p.backends["prefix"] and "fp8" not in p.backends["vision"] for p in others)
+    assert with_vision[0].backends["vision"] == ("padded", *in_fp8)
+    assert with_vision[0].backends["prefix"] == without[0].backends["prefix"] == in_fp8
+    assert without[0].backends["vision"] == ("padded", "compiled", "triton-mlp", "triton")
+    assert all("fp8" in p.backends["prefix"] and "fp8" not in p.backends["vision"] for p in without)
+    assert all("fp8" in plan.backends["vision"] for plan in with_vision)
 
 
 def test_a_missing_compiler_or_header_is_named_with_its_package(demo, monkeypatch, tmp_path):
