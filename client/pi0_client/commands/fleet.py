@@ -11,7 +11,7 @@ import grpc
 from pi0_client.credentials import Credentials
 from pi0_client.link.connection import open_channel
 from pi0_client.link.replicas import resolve
-from pi0_client.wire.names import read_robot_name
+from pi0_client.wire.names import LONGEST_HOLD_REASON, read_robot_name
 from pi0_client.wire.replies import enum_name
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import OperatorServiceStub
@@ -60,6 +60,8 @@ class Fleet:
     def order(self, hold: bool, robot: str | None, reason: str = "") -> Survey:
         """Hold or resume the robots of one name, or all, and wait for them to confirm it."""
         name = None if robot is None else read_robot_name(robot)
+        # No reason, however long or badly encoded, may keep a hold from taking effect.
+        reason = reason[:LONGEST_HOLD_REASON].encode(errors="replace").decode()
         target = pb.Target(all=True) if name is None else pb.Target(robot=name)
         request = (
             pb.HoldRequest(target=target, reason=reason)

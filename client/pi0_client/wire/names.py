@@ -11,7 +11,7 @@ from pi0_client.errors import InvalidObservation
 
 Joints: TypeAlias = ArrayLike | Mapping[str, float]  # in the checkpoint's order, or by name
 
-LONGEST_ROBOT_NAME = 64
+LONGEST_ROBOT_NAME, LONGEST_HOLD_REASON = 64, 200
 
 
 def read_robot_name(name: str) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 
 from grpc import StatusCode
 
-from pi0_client.wire.names import read_robot_name
+from pi0_client.wire.names import LONGEST_HOLD_REASON, read_robot_name
 from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
 from pi0_server.endpoints.grpc_calls import Call, Handler
@@ -19,7 +19,6 @@ from pi0_server.monitoring.metrics import Metrics
 log = logging.getLogger(__name__)
 
 OPERATOR_SERVICE: str = pb.DESCRIPTOR.services_by_name["OperatorService"].full_name
-_LONGEST_REASON = 200
 
 
 class OperatorService:
@@ -49,7 +48,7 @@ class OperatorService:
 
     async def _hold(self, who: dict[str, str], call: Call) -> None:
         request = pb.HoldRequest.FromString(bytes(await call.read() or b""))
-        note = f": {request.reason[:_LONGEST_REASON]!r}" if request.reason else ""
+        note = f": {request.reason[:LONGEST_HOLD_REASON]!r}" if request.reason else ""
         whom = self._order(request.target, f"an operator holds this robot{note}")
         log.warning("holding %s%s", whom, note, extra=who)
         await call.write(pb.HoldResponse(list=self._robot_list()))

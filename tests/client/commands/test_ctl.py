@@ -110,7 +110,7 @@ def test_a_hold_by_name_and_one_that_ends_between_two_ticks(replica, run, capsys
         assert step(one, 9) is None and first_action(one, 9) == 9
 
         assert run("hold", replica.address, "--robot", "a slip") == (1, [])
-        assert run("hold", replica.address, "--all")[0] == 0
+        assert run("hold", replica.address, "--all", "--reason", "long \udcff" * 999)[0] == 0
         assert run("resume", replica.address, "--robot", "other")[0] == 0
         assert first_action(other, 4) == 4 and step(one) is None
         assert ctl.main(["robots", replica.address]) == 0
