@@ -15,6 +15,7 @@ from PIL import Image
 from pi0_client import (
     AsyncPolicyClient,
     InvalidObservation,
+    Observation,
     PolicyClient,
     PolicyError,
     PolicyTimeout,
@@ -116,6 +117,12 @@ def test_cameras_go_by_their_renamed_model_or_short_names(serve, make_policy):
     assert (described.policy, described.state_dim, described.action_dim) == ("pi05", 8, 7)
     assert (described.n_action_steps, described.max_prompt_tokens) == (10, 200)
     assert described.fingerprint == chunk.fingerprint
+
+
+def test_an_evaluation_with_a_masked_camera_is_logged_once(client, case, caplog):
+    two_cameras = dict(list(case.images.items())[:2])
+    client.infer_many([Observation(two_cameras, case.state, case.prompt)] * 4)
+    assert caplog.text.count("serving without the cameras") == 1
 
 
 def test_required_and_ignored_cameras(serve, make_policy, case):

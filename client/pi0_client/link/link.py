@@ -70,9 +70,8 @@ class Link:
         self._track = track
 
         # Only the link's thread uses these.
-        self._failover = Failover(
-            options, random.Random()
-        )  # robots often seed the global one alike
+        chance = random.Random()  # its own, since robots often seed the global one alike
+        self._failover = Failover(options, chance)
         self._searcher = Searcher(addresses, credentials, self._events)
         self._sender = Sender(options, track)
         self._vitals = Vitals()
@@ -241,11 +240,8 @@ class Link:
         self._vitals.on_moved(new.latest_order)
         self._confirm_hold()
         self._publish(address=new.address, description=new.description, problem=None, moves=moves)
-        self._reply(
-            *self._sender.abandon(
-                ServerUnavailable("the replica fell silent"), now, was_silent=True
-            )
-        )
+        silent = ServerUnavailable("the replica fell silent")
+        self._reply(*self._sender.abandon(silent, now, was_silent=True))
         if old:
             threading.Thread(target=old.leave, name="pi0-leave", daemon=True).start()
             log.info("moved from %s to %s", old.address, new.address)

@@ -70,10 +70,8 @@ class Sender:
             make_repeatable(message)
         size = connection.post(message)
         number = self._track.request(message, size) if self._track else 0
-        self._reported_actions, self._reported_starved_ticks = (
-            ticket.executed,
-            request.starved_ticks,
-        )
+        self._reported_actions = ticket.executed
+        self._reported_starved_ticks = request.starved_ticks
         period = options.steps_between_requests(connection.description) / options.hz
         # A robot that stops for each chunk loses nothing but time on a slow link.
         period = math.inf if options.stop_and_wait else max(period, _SHORTEST_PERIOD)

@@ -294,7 +294,7 @@ class RobotStream:
         self._roster.add(presence)
         if self._hold_reason is not None:
             self.pass_on_order()
-        self._robot.log.robot = name or needs.robot_id or self._robot.log.robot
+        self._robot.log.name(name or needs.robot_id or self._robot.log.robot)
         self._robot.log.write(logging.INFO, "a robot joined")
         self._record("join", self.caller.peer)
         joined = pb.Joined(fingerprint=pipeline.policy.fingerprint, takes_status=bool(name))

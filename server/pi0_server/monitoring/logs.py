@@ -2,8 +2,9 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import lru_cache
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,14 @@ class RobotLog:
     robot: str
     peer: str
     holder: str
-    _causes: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        # An evaluation opens a stream for each request, so a connection's streams share these.
+        self._causes = _causes_logged_for(self.peer)
+
+    def name(self, robot: str) -> None:
+        """A robot that joins gets warnings of its own, even behind a proxy."""
+        self.robot, self._causes = robot, set()
 
     def write(self, level: int, message: str, **fields: object) -> None:
         who = {"robot": self.robot, "peer": self.peer, "holder": self.holder}
@@ -48,6 +56,11 @@ class RobotLog:
         level = logging.DEBUG if cause in self._causes else logging.WARNING
         self._causes.add(cause)
         self.write(level, message, request=request_id, cause=cause)
+
+
+@lru_cache(1024)
+def _causes_logged_for(peer: str) -> set[str]:
+    return set()
 
 
 def configure(style: str, level: str) -> None:

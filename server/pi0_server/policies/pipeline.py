@@ -85,10 +85,8 @@ class Pipeline:
 
         # 4. Say where its time went.
         finished, timings = time.monotonic(), response.chunk.timings
-        timings.prepare_ms, timings.total_ms = (
-            1e3 * (prepared - arrived),
-            1e3 * (finished - arrived),
-        )
+        timings.prepare_ms = 1e3 * (prepared - arrived)
+        timings.total_ms = 1e3 * (finished - arrived)
         timings.vision_ms, timings.prefix_ms, timings.denoise_ms = outcome.times
         timings.queue_ms, timings.batch_size = outcome.queue_ms, outcome.batch_size
         response.chunk.robots = len(self.joined)
