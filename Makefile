@@ -11,7 +11,7 @@ demo: .venv/server-installed
 	$(BIN)/pi0-demo
 
 test: .venv/dev-installed .venv-openpi/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Compiles every candidate kernel for each kind of GPU, with the newest Triton and torch 2.11's.
 test-kernels: .venv/dev-installed build/oldest-triton/installed

@@ -3,16 +3,19 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import os
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
+import torch
 import uvloop
 from hypothesis import settings
 from safetensors.torch import load_file, save_file
 
+from pi0_client.control import pace
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_server.access.access import Access
 from pi0_server.policies.loading import load_policy
@@ -25,6 +28,8 @@ from testkit.waiting import wait_until
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["HF_HUB_OFFLINE"] = "1"  # a test that wants a download serves it from loopback
+if not torch.cuda.is_available():  # before any test imports Triton, which reads it only then
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # Side files of published checkpoints, which are not ours to redistribute.
 REAL_FILES = Path(os.environ.get("REAL_FILES", Path(__file__).parents[2] / "shared" / "real-files"))
@@ -169,3 +174,9 @@ def held(serve, policy):
         running.engine = engine
         yield running
         engine.gate.set()
+
+
+@pytest.fixture
+def unpaced(monkeypatch):
+    """A Controller may tick as fast as it likes. tests/client/control checks the pace."""
+    monkeypatch.setattr(pace, "_JITTER_TICKS", math.inf)

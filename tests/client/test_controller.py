@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import gc
 import json
-import math
 import os
 import signal
 import socket
@@ -40,10 +39,7 @@ QUICK = {8: 0.005}
 HZ = 5  # declared; the tests tick as fast as chunks allow, and a gap under 1 s is no pause
 
 
-@pytest.fixture(autouse=True)
-def unpaced(monkeypatch):
-    """tests/client/control checks the pace, on a made-up clock."""
-    monkeypatch.setattr(pace, "_JITTER_TICKS", math.inf)
+pytestmark = pytest.mark.usefixtures("unpaced")
 
 
 class Arm:

@@ -51,7 +51,7 @@ def test_a_fallback_to_a_slower_path_shows(server, serve, policy):
         assert wire.metric(slower, "pi0_engine_fallback") == 1
 
 
-def test_a_robot_reports_its_starved_ticks_and_round_trips(held, case):
+def test_a_robot_reports_its_starved_ticks_and_round_trips(held, case, unpaced):
     with Controller(held.address, hz=2) as robot:
         wait_until(lambda: robot.step(**case.observation) is not None)
         held.engine.gate.clear()

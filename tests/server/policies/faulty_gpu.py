@@ -12,7 +12,7 @@ import torch
 
 from pi0_model.backends.backend import Backend
 from pi0_model.backends.registry import BACKENDS
-from pi0_model.engine import fallback, startup
+from pi0_model.engine import device, startup
 from pi0_model.engine.plan import Plan
 from pi0_server.__main__ import main
 from pi0_server.policies import loading
@@ -61,7 +61,7 @@ PATHS = {
 if __name__ == "__main__":
     BACKENDS.update(faulting=Faulting(), sound=Sound())
     startup.paths = lambda *_, **__: [PATHS[name] for name in os.environ["FAULTS"].split(",")]
-    fallback.check_device, loading.load_policy = check_device, announcing
+    device.check_device, loading.load_policy = check_device, announcing
     torch.cuda.graph = broken_capture
     torch.cuda.CUDAGraph = torch.cuda.graph_pool_handle = Mock()
     main()

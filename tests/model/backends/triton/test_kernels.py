@@ -25,10 +25,9 @@ from pi0_model.network.model import Pi0
 from pi0_model.sampling.flow import Flow, Sampler
 from testkit import full_size, reference
 
-if torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ:
+if "TRITON_INTERPRET" not in os.environ:
     # The interpreter is set for the whole process, and would replace the GPU tests' kernels too.
     pytest.skip("beside a GPU, run these alone with TRITON_INTERPRET=1", allow_module_level=True)
-os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton", reason="Triton is published for Linux only")
 
 import triton.language as tl
