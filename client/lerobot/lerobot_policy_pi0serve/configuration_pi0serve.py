@@ -8,6 +8,7 @@ from lerobot.utils.constants import ACTION
 
 from pi0_client import Controller, Credentials, Description, PolicyClient, ServerUnavailable
 from pi0_client.client import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
+from pi0_client.recording.recorder import DEFAULT_MEGABYTES
 
 _NO_TRAINING = "pi0serve runs a policy on a server, and cannot be trained"
 
@@ -33,6 +34,9 @@ class Pi0ServeConfig(PreTrainedConfig):
     allow_other_hz: bool = False
     allow_checkpoint_change: bool = False
     allow_frozen_cameras: bool = False
+    name: str | None = None
+    record: str | None = None
+    record_megabytes: float = DEFAULT_MEGABYTES
 
     # There is no flag for the token itself, since LeRobot logs its configuration.
     token_file: str | None = None
@@ -89,6 +93,9 @@ class Pi0ServeConfig(PreTrainedConfig):
             bgr=self.bgr,
             compress=self.compress,
             jpeg_quality=self.jpeg_quality,
+            name=self.name,
+            record=self.record,
+            record_megabytes=self.record_megabytes,
         )
 
     def _describe(self) -> tuple[str, Description]:

@@ -73,14 +73,24 @@ class ControllerEngine(InferenceEngine):
                 "the robot would move at the wrong speed. Change --fps, or pass "
                 "--policy.allow_other_hz=true if you mean that"
             )
-        if not description.action_names:
-            log.warning("the checkpoint has no joint names, so this order is used: %s", action_keys)
         self._state_order = match_joints(
             state_keys, description.state_keys, len(state_keys), "the robot's state"
         )
         order = match_joints(
             action_keys, description.action_names, len(action_keys), "the robot's action"
         )
+        for recipe_key, names, keys, other_order in (
+            ("action_names", description.action_names, action_keys, self._state_order),
+            ("state_names", description.state_keys, state_keys, order),
+        ):
+            if names:
+                continue
+            if other_order != sorted(other_order):
+                raise InvalidObservation(
+                    "the robot lists its joints in another order than the checkpoint, which has no "
+                    f"{recipe_key} to match {keys} with. Set {recipe_key} in the server's recipe"
+                )
+            log.warning("the checkpoint has no %s, so this order is used: %s", recipe_key, keys)
         if len(order) != description.action_dim:
             raise InvalidObservation(
                 f"the checkpoint commands {description.action_dim} joints, but the robot has "

@@ -1,0 +1,34 @@
+"""How the engine is set up. The script runs in LeRobot's environment."""
+
+import subprocess
+
+SCRIPT = """
+from unittest import mock
+from lerobot_policy_pi0serve import configuration_pi0serve as configuration
+from lerobot_policy_pi0serve.engine import ControllerEngine
+from pi0_client import InvalidObservation
+
+def start(state_keys, action_names, joints):
+    described = mock.Mock(
+        state_keys=state_keys, action_names=action_names, action_dim=2, cameras=(), control_hz=None
+    )
+    with mock.patch.object(configuration.Pi0ServeConfig, "_describe", lambda _: ("", described)):
+        config = configuration.Pi0ServeConfig(name="left", record="here", record_megabytes=5)
+    features = {"observation.state": {"names": joints}}
+    with mock.patch.object(configuration, "Controller") as made:
+        try:
+            ControllerEngine(config, mock.Mock(), {}, features, joints, "task", 30)
+        except InvalidObservation as error:
+            return str(error)
+    return [made.call_args.kwargs[key] for key in ("name", "record", "record_megabytes")]
+
+names, same, backwards = ("a", "b"), ["a.pos", "b.pos"], ["b.pos", "a.pos"]
+assert "Set action_names" in start(names, (), backwards)
+assert "Set state_names" in start((), names, backwards)
+for case in ((names, (), same), ((), names, same), (names, names, backwards), ((), (), backwards)):
+    assert start(*case) == ["left", "here", 5], case
+"""
+
+
+def test_half_named_joints_are_never_reordered_and_options_reach_the_controller(lerobot_python):
+    subprocess.run([lerobot_python, "-c", SCRIPT], check=True)
