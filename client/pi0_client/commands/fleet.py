@@ -1,8 +1,11 @@
 """An operator's calls to every replica at once, and their answers as one list of robots."""
 
+import threading
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from concurrent.futures import TimeoutError as LookUpTimeout
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -45,17 +48,16 @@ class Survey(NamedTuple):
 class Fleet:
     def __init__(self, names: Sequence[str], credentials: Credentials, timeout: float) -> None:
         self._metadata, self._timeout = credentials.metadata(), timeout
-        with ThreadPoolExecutor(len(names)) as threads:
-            found = zip(names, threads.map(_replicas_behind, names), strict=True)
-            names_of = {address: name for name, addresses in found for address in addresses}
-        self._channels = {a: open_channel(a, name, credentials) for a, name in names_of.items()}
+        self._credentials = credentials
+        self._look_ups = {_look_up(name): name for name in names}  # those not yet used
+        self._channels: dict[str, grpc.Channel] = {}
 
     def close(self) -> None:
         for channel in self._channels.values():
             channel.close()
 
     def survey(self) -> Survey:
-        return self._ask(self._channels, "ListRobots", pb.ListRobotsRequest())
+        return self._ask_all("ListRobots", pb.ListRobotsRequest())
 
     def order(self, hold: bool, robot: str | None, reason: str = "") -> Survey:
         """Hold or resume the robots of one name, or all, and wait for them to confirm it."""
@@ -68,7 +70,7 @@ class Fleet:
             if hold
             else pb.ResumeRequest(target=target)
         )
-        robots, failures = self._ask(self._channels, "Hold" if hold else "Resume", request)
+        robots, failures = self._ask_all("Hold" if hold else "Resume", request)
         deadline = time.monotonic() + self._timeout
         while True:  # at least once, since a robot that is changing replicas may be in neither list
             time.sleep(_POLL_SECONDS)
@@ -81,6 +83,22 @@ class Fleet:
             judged = [_judged(robot, hold) for robot in robots if name in (None, robot.name)]
             if all(r.confirmed or not r.can_confirm for r in judged) or time.monotonic() > deadline:
                 return Survey(judged, failures)
+
+    def _ask_all(self, method: str, request: object) -> Survey:
+        robots, failures = self._ask(self._addresses(), method, request)
+        why = f"looking up this name took over {self._timeout:g} s"
+        return Survey(robots, failures | dict.fromkeys(self._look_ups.values(), why))
+
+    def _addresses(self) -> Iterator[str]:
+        """Each replica once, as soon as it is known, so that a slow name delays no other."""
+        yield from self._channels
+        with suppress(LookUpTimeout):
+            for look_up in as_completed(self._look_ups, self._timeout):
+                name = self._look_ups.pop(look_up)
+                for address in look_up.result():
+                    if address not in self._channels:
+                        self._channels[address] = open_channel(address, name, self._credentials)
+                        yield address
 
     def _ask(self, addresses: Iterable[str], method: str, request: object) -> Survey:
         calls = {}
@@ -99,6 +117,13 @@ class Fleet:
         # A robot that has failed over is still listed, as cut off, by the replica that lost it.
         robots.sort(key=lambda robot: (robot.state != "cut_off", -robot.last_heard_seconds))
         return Survey(_in_order({robot.id: robot for robot in robots}.values()), failures)
+
+
+def _look_up(name: str) -> Future[list[str]]:
+    """On a daemon thread, since the program could not exit before a pool's thread had ended."""
+    found: Future[list[str]] = Future()
+    threading.Thread(target=lambda: found.set_result(_replicas_behind(name)), daemon=True).start()
+    return found
 
 
 def _replicas_behind(name: str) -> list[str]:

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import json
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -206,3 +208,26 @@ def test_only_an_operators_token_lists_holds_or_resumes(serve, ramp, run, tmp_pa
         assert step(robot) is not None
         assert run("hold", server.address, "--all", "--token-file", operators)[0] == 0
         assert step(robot) is None
+
+
+def test_a_slow_name_delays_no_other_replicas_hold(replica, monkeypatch, capsys):
+    look_up, may_answer = socket.getaddrinfo, threading.Event()
+
+    def slowly(host, *rest, **options):
+        if host == "localhost":
+            may_answer.wait(30)
+        return look_up("127.0.0.1", *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", slowly)
+    slow = replica.address.replace("127.0.0.1", "localhost")
+    words = [slow, replica.address, "--all", "--timeout"]
+    with Controller(replica.address, **OPTIONS) as robot:
+        first_action(robot)
+        assert ctl.main(["resume", *words, "0.5"]) == 1
+        assert f"{slow}: looking up this name took over 0.5 s" in capsys.readouterr().err
+        (command := threading.Thread(target=ctl.main, args=[["hold", *words, "60"]])).start()
+        wait_until(lambda: robot.statistics.held)
+        assert command.is_alive()
+        may_answer.set()
+        command.join()
+        assert "1 of 1 robots confirmed" in capsys.readouterr().out
