@@ -6,6 +6,7 @@ little. With "wall", it runs by itself and follows the trajectories as a joint c
 
 import array
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -100,7 +101,7 @@ class Robot(Node):
         self.is_live = True
 
     def after_it_moves(self, interrupt):
-        """Whether the trajectory is then replaced by one point, where it was last sent."""
+        """Whether the trajectory is then replaced by one of its points."""
         self.begin(0)
         self.until(lambda: len(self.trajectories) > 5)
         interrupt()
@@ -108,7 +109,7 @@ class Robot(Node):
 
     def is_cancelled(self):
         self.until(lambda: len(self.trajectories[-1]) == 1 and not self.status.startswith("mov"))
-        return self.trajectories[-1] == self.trajectories[-2][:1]
+        return self.trajectories[-1][0] in self.trajectories[-2]
 
 
 def operate(robot, node, episodes):
@@ -126,6 +127,16 @@ def operate(robot, node, episodes):
         robot.silent, robot.is_live = ("wrist",), False
         robot.until(lambda: robot.status.startswith("stopped:"))
         robot.silent, report["without_a_camera"] = (), robot.status
+
+    robot.begin(0)
+    robot.until(lambda: len(robot.trajectories) > 5 and len(robot.trajectories[-1]) > 3)
+    node.send_signal(signal.SIGSTOP)
+    wake_at = time.monotonic() + 0.4
+    robot.until(lambda: time.monotonic() > wake_at)
+    sent = len(robot.trajectories)
+    node.send_signal(signal.SIGCONT)
+    robot.until(lambda: len(robot.trajectories) > sent + 3)  # so it also moves again
+    report["around_a_stall"] = robot.trajectories[sent - 1 : sent + 1]
 
     for interrupt in (lambda: robot.call("stop"), lose_a_camera, node.terminate):
         report["cancelled"].append(robot.after_it_moves(interrupt))

@@ -1,6 +1,7 @@
 """The node, with real rclpy, a real server and the demo's robot."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -27,3 +28,20 @@ def test_a_trajectory_looks_a_fifth_of_a_second_ahead(report):
 def test_a_stop_a_lost_camera_and_a_shutdown_each_cancel_the_trajectory(report):
     assert report["cancelled"] == [True] * 3 and report["exit_code"] == 0
     assert "'wrist' is too old" in report["without_a_camera"]
+
+
+def test_after_a_stall_the_robot_stays_where_the_lookahead_took_it(report):
+    before, after = report["around_a_stall"]
+    assert after == before[-1:]
+
+
+def test_the_name_and_the_recording_reach_the_controller(report):
+    script = """
+from unittest import mock
+from pi0_ros import parameters
+with mock.patch.object(parameters, "Controller") as made:
+    parameters.Parameters(name=7, record="here", record_megabytes=5).make_controller()
+given = made.call_args.kwargs
+assert (given["name"], given["record"], given["record_megabytes"]) == ("7", "here", 5)
+"""
+    subprocess.run([os.environ["ROS_PYTHON"], "-c", script], check=True)

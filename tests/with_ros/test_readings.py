@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from pi0_client import InvalidObservation
-from pi0_ros.readings import Readings, name_joints
+from pi0_ros.readings import Readings, name_joints, name_topics
 from tests.client.control.robot import DESCRIPTION
 
 RGB = np.arange(2 * 5 * 3, dtype=np.uint8).reshape(2, 5, 3)
@@ -72,10 +72,19 @@ def test_the_joints_are_the_checkpoints_unless_parameters_rename_them():
 
     assert name_joints(described("x.pos", "y.pos"), [], []) == (["x", "y"], ["x", "y"])
     assert name_joints(described(), [], ["a", "b"]) == (["a", "b"], ["a", "b"])
+    assert name_joints(described("x", "y"), [], ["x", "b"]).commanded == ["x", "b"]
     for description, joints, cause in (
         (described(), [], "set the parameter 'joints'"),
         (described("x", "y"), ["y", "x"], "in its order"),
+        (described("x", "y"), ["y", "renamed"], "in its order"),
         (described("x.pos", "base.vel"), [], "only positions"),
     ):
         with pytest.raises(InvalidObservation, match=cause):
             name_joints(description, [], joints)
+
+
+def test_each_camera_has_its_own_topic():
+    cameras = [f"observation.images.{name}" for name in ("left.rgb", "right.rgb", "top")]
+    assert [*name_topics(cameras).values()] == ["images/left_rgb", "images/right_rgb", "images/top"]
+    with pytest.raises(ValueError, match="share a topic"):
+        name_topics(["top", "observation.images.top"])

@@ -16,30 +16,34 @@ from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from pi0_client import PolicyError
 from pi0_ros.parameters import Parameters
-from pi0_ros.readings import Readings, name_joints
+from pi0_ros.published import Published
+from pi0_ros.readings import Readings, name_joints, name_topics
 
 # Best effort, which can receive from any publisher. In a queue of one, a late message or another
 # publisher's would push out the one that is wanted.
 _SENSORS = QoSProfile(depth=10, reliability=ReliabilityPolicy.BEST_EFFORT)
 _LATEST = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+_LATE = "a tick came late, so the robot starts again from a new observation"
 
 
 class PolicyNode(Node):
     def __init__(self) -> None:
         super().__init__("pi0")
         self._settings = settings = Parameters.declare(self)
+        topics = name_topics(settings.cameras)
         self._controller = settings.make_controller()
         self._task, self._is_running, self._status = settings.task, False, ""
         self._readings = Readings()
-        self._hold: Any = None  # the trajectory that would cancel the last one
+        self._published: Published | None = None  # until it is cancelled
 
         self._trajectories = self.create_publisher(JointTrajectory, "joint_trajectory", 10)
         self._statuses = self.create_publisher(String, "~/status", _LATEST)
         self.create_subscription(JointState, "joint_states", self._on_joint_state, _SENSORS)
         kind, suffix = (CompressedImage, "/compressed") if settings.compressed else (Image, "")
-        for camera in settings.cameras:
-            topic = f"images/{camera.rpartition('.')[2]}{suffix}"
-            self.create_subscription(kind, topic, partial(self._on_image, camera), _SENSORS)
+        for camera, topic in topics.items():
+            self.create_subscription(
+                kind, topic + suffix, partial(self._on_image, camera), _SENSORS
+            )
         self.create_subscription(String, "~/task", self._on_task, 1)
         for name, act in (("start", self._start), ("stop", self._stop), ("reset", self._reset)):
             self.create_service(Trigger, f"~/{name}", partial(self._on_service, act))
@@ -78,12 +82,15 @@ class PolicyNode(Node):
         self._report(status)
 
     def _reset(self) -> None:
-        """Messages from before an episode show another scene, however late they arrive."""
+        self._start_afresh()
+        if self._is_running:
+            self._report("holding: the episode is starting")
+
+    def _start_afresh(self) -> None:
+        """Messages from before this moment show another scene, however late they arrive."""
         self._cancel_trajectory()
         self._controller.reset()
         self._readings = Readings(since=self._now())
-        if self._is_running:
-            self._report("holding: the episode is starting")
 
     def _tick(self) -> None:
         if not self._is_running:
@@ -100,6 +107,8 @@ class PolicyNode(Node):
     def _act(self) -> str | None:
         """Publish this tick's trajectory, or say why there is none."""
         controller, readings, settings = self._controller, self._readings, self._settings
+        if self._restart_if_late():
+            return _LATE
         if (description := controller.description) is None:
             return controller.statistics.problem or "no replica has taken this robot yet"
         joints = name_joints(description, settings.state_joints, settings.joints)
@@ -109,19 +118,29 @@ class PolicyNode(Node):
         stamps = {name: at + to_monotonic for name, at in readings.stamps(joints.sensed).items()}
         state = np.array(readings.state(joints.sensed))
         action = controller.step(readings.frames(), state, self._task, stamps=stamps)
+        if self._restart_if_late():  # the stall may have come during this tick
+            return _LATE
         if action is None:
             return controller.statistics.problem
         ahead = controller.pending()[: max(int(settings.lookahead * settings.hz), 0)]
-        self._trajectories.publish(self._trajectory(joints.commanded, [action, *ahead]))
-        self._hold = self._trajectory(joints.commanded, [action])
+        actions = [action, *ahead]
+        self._trajectories.publish(self._trajectory(joints.commanded, actions))
+        self._published = Published(joints.commanded, actions, self._now(), settings.hz)
         return None
 
+    def _restart_if_late(self) -> bool:
+        """During a stall the robot follows the lookahead, so the buffered actions are behind it."""
+        if self._published is None or not self._published.is_overdue(self._now()):
+            return False
+        self._start_afresh()
+        return True
+
     def _cancel_trajectory(self) -> None:
-        """With its first point alone. Controllers differ in what an empty trajectory means, and
-        a gripper that was sent to its measured position would let go."""
-        if self._hold is not None:
-            self._trajectories.publish(self._hold)
-            self._hold = None
+        """With the point that is due now. Controllers differ in what an empty trajectory means,
+        and a gripper that was sent to its measured position would let go."""
+        if (last := self._published) is not None:
+            self._trajectories.publish(self._trajectory(last.joints, [last.target(self._now())]))
+            self._published = None
 
     def _trajectory(self, joints: list[str], actions: list[Any]) -> Any:
         """It has no stamp, which means that it starts when it arrives."""

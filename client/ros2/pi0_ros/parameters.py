@@ -8,6 +8,7 @@ from rcl_interfaces.msg import ParameterDescriptor
 
 from pi0_client import Controller, Credentials
 from pi0_client.client import DEFAULT_ADDRESS
+from pi0_client.recording.recorder import DEFAULT_MEGABYTES
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Parameters:
     allow_other_hz: bool = False
     allow_checkpoint_change: bool = False
     allow_frozen_cameras: bool = False
+    name: str | None = None
+    record: str | None = None
+    record_megabytes: float = DEFAULT_MEGABYTES
 
     token_file: str | None = None
     tls: bool = False
@@ -83,4 +87,7 @@ class Parameters:
             allow_frozen_cameras=self.allow_frozen_cameras,
             compress=self.compress,
             jpeg_quality=self.jpeg_quality,
+            name=None if self.name is None else str(self.name),  # name:=7 is a number
+            record=self.record,
+            record_megabytes=self.record_megabytes,
         )

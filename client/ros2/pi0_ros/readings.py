@@ -45,13 +45,26 @@ def name_joints(description: Description, sensed: list[str], commanded: list[str
         ("state_joints", joints.sensed, description.state_dim, description.state_keys),
     ):
         theirs = [name.removesuffix(".pos") for name in known]
-        is_reordered = names != theirs and sorted(names) == sorted(theirs)
+        is_reordered = any(
+            name in theirs and theirs.index(name) != at for at, name in enumerate(names)
+        )
         if len(names) != size or len(set(names)) != size or is_reordered:
             raise InvalidObservation(
                 f"set the parameter {parameter!r} to the robot's names for the checkpoint's {size} "
                 f"joints, in its order{f': {theirs}' if theirs else ''}"
             )
     return joints
+
+
+def name_topics(cameras: Sequence[str]) -> dict[str, str]:
+    """Each camera's topic: the last part of its name, or more where cameras share that part."""
+    endings, topics = [camera.rpartition(".")[2] for camera in cameras], {}
+    for camera, ending in zip(cameras, endings, strict=True):
+        longer = camera.removeprefix("observation.images.").replace(".", "_")
+        topics[camera] = f"images/{ending if endings.count(ending) == 1 else longer}"
+    if len(set(topics.values())) < len(cameras):
+        raise ValueError(f"two of the cameras {[*cameras]} would share a topic")
+    return topics
 
 
 class Readings:
