@@ -185,6 +185,10 @@ class Controller:
                 raise link.status.problem or PolicyTimeout(f"no chunk came in {timeout:g} s")
         loop.discount_wait(time.monotonic() - started)
 
+    def drop_actions(self) -> None:
+        """Go on from a fresh observation, in the same episode and with the same checkpoint."""
+        self._loop.drop_actions("drop_actions() was called")
+
     def reset(self) -> None:
         """Start an episode: drop all actions, and allow a move to another checkpoint."""
         self._loop.reset(time.monotonic())

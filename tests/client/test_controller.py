@@ -158,7 +158,7 @@ def test_with_nothing_fresh_it_returns_none_and_then_goes_on(replica, arm):
     robot.move(60)
 
 
-@pytest.mark.parametrize("event", ["prompt", "reset", "pause"])
+@pytest.mark.parametrize("event", ["prompt", "reset", "drop_actions", "pause"])
 def test_old_actions_are_dropped_even_those_on_their_way(replica, arm, event):
     robot, prompt = arm(server := replica()), "other" if event == "prompt" else "count"
     robot.move(1)
@@ -166,8 +166,8 @@ def test_old_actions_are_dropped_even_those_on_their_way(replica, arm, event):
     robot.move(30)
     wait_until(lambda: len(server.engine.batches) >= 2)
     robot.identity = 1  # any action from before would now fail the arm's check
-    if event == "reset":
-        robot.policy.reset()
+    if event in ("reset", "drop_actions"):
+        getattr(robot.policy, event)()
     if event == "pause":
         time.sleep(1.1)
     assert robot.tick(prompt=prompt) is None

@@ -144,7 +144,7 @@ class ControlLoop:
 
     def obey(self, hold: Hold) -> None:
         if hold.number != self.hold.number:
-            self._drop_actions("an operator held this robot")
+            self.drop_actions("an operator held this robot")
         self.hold = hold
 
     def pending(self) -> Floats:
@@ -158,12 +158,17 @@ class ControlLoop:
         self.episode, self._reset_at, self._episode_steps = self.episode + 1, now, 0
         self._guards.forget()
         self._frozen.new_episode()
-        self._drop_actions("reset() was called")
+        self.drop_actions("reset() was called")
+
+    def drop_actions(self, why: str) -> None:
+        self._setback, self._is_at_rest = why, True
+        if self._buffer is not None:
+            self._buffer.clear()
 
     def abort_tick(self, error: BaseException) -> None:
         """The tick may have ended anywhere, so the robot starts again from rest."""
         self._counts.refused_observations += isinstance(error, InvalidObservation)
-        self._drop_actions(f"step() raised {error!r}")
+        self.drop_actions(f"step() raised {error!r}")
         self._counts.problem = self._setback
 
     def discount_wait(self, seconds: float) -> None:
@@ -177,13 +182,13 @@ class ControlLoop:
             self._buffer.adapt_to(description)
             self._description = description
         if prompt != self._prompt and self._prompt is not None:
-            self._drop_actions("the prompt changed")
+            self.drop_actions("the prompt changed")
         self._prompt = prompt
         if self._buffer is not None and not self._options.stop_and_wait:
             if self._pace.is_pause(now):
-                self._drop_actions("the calls to step() paused")
+                self.drop_actions("the calls to step() paused")
             elif self._buffer.is_overdue(now):
-                self._drop_actions("step() is called too slowly, and the actions grew old")
+                self.drop_actions("step() is called too slowly, and the actions grew old")
             self._pace.record_tick(now, bool(self._buffer))
 
     def take(self, reply: Reply, now: float, state: ArrayLike) -> Chunk | None:
@@ -260,11 +265,6 @@ class ControlLoop:
         self._counts.idle_ticks += 1
         self._counts.problem = why
         return None
-
-    def _drop_actions(self, why: str) -> None:
-        self._setback, self._is_at_rest = why, True
-        if self._buffer is not None:
-            self._buffer.clear()
 
     def _retry_or_raise(self, error: Exception) -> None:
         self._setback = str(error)

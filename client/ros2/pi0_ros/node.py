@@ -82,6 +82,7 @@ class PolicyNode(Node):
         self._report(status)
 
     def _reset(self) -> None:
+        self._controller.reset()
         self._start_afresh()
         if self._is_running:
             self._report("holding: the episode is starting")
@@ -89,7 +90,7 @@ class PolicyNode(Node):
     def _start_afresh(self) -> None:
         """Messages from before this moment show another scene, however late they arrive."""
         self._cancel_trajectory()
-        self._controller.reset()
+        self._controller.drop_actions()
         self._readings = Readings(since=self._now())
 
     def _tick(self) -> None:
