@@ -22,20 +22,24 @@ class Compression:
     def jpeg_quality(self) -> int | None:
         return _QUALITIES[self._level]
 
-    def record(self, jpeg_quality: int | None, size: int, seconds: float, period: float) -> None:
-        """`seconds` is what a request of `size` bytes took on the link, beyond a small message."""
+    def record(
+        self, jpeg_quality: int | None, size: int, seconds: float, ping: float, period: float
+    ) -> None:
+        """A request of `size` bytes took `seconds` on the link, where a small one takes `ping`."""
         if jpeg_quality != self.jpeg_quality:
             return  # it was sent before the last change
         self._bytes[self._level] = size
+        # With the ping left in: one that was measured on a full link would hide the upload.
         self._seconds_per_byte.append(seconds / size)
-        is_slow = seconds > _SLOW * period and size > _SMALL_BYTES
-        if is_slow and (self._was_slow or seconds > _VERY_SLOW * period):
+        upload = seconds - ping
+        is_slow = upload > _SLOW * period and size > _SMALL_BYTES
+        if is_slow and (self._was_slow or upload > _VERY_SLOW * period):
             return self._change_to(min(self._level + 1, len(_QUALITIES) - 1))
         self._was_slow = is_slow
         if not self._level:
             return
         typical = sorted(self._seconds_per_byte)[len(self._seconds_per_byte) // 2]
-        would_be_quick = typical * self._bytes[self._level - 1] < _SLOW * period / 2
+        would_be_quick = typical * self._bytes[self._level - 1] < _SLOW * period
         self._quick_requests = self._quick_requests + 1 if would_be_quick else 0
         if self._quick_requests >= self._trial:
             # A link may be quick only because the whole fleet compresses, so try ever less often.

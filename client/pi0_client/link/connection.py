@@ -100,11 +100,12 @@ class Connection:
         self._receiver = threading.Thread(target=self._receive, name="pi0-receive", daemon=True)
         self._receiver.start()
 
-    def ping(self, timeout: float) -> None:
-        """Measure `quickest_round_trip` again, without the time that connecting took."""
-        started = time.monotonic()
-        PolicyServiceStub(self._channel).Describe(pb.DescribeRequest(), timeout, self._metadata)
+    def count_robots(self, timeout: float) -> int:
+        """How many have joined now. It also measures `quickest_round_trip` again."""
+        started, stub = time.monotonic(), PolicyServiceStub(self._channel)
+        robots: int = stub.Describe(pb.DescribeRequest(), timeout, self._metadata).robots
         self.quickest_round_trip = min(self.quickest_round_trip, time.monotonic() - started)
+        return robots
 
     def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
         reply: Future[pb.InferResponse] = Future()

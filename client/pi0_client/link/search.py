@@ -54,7 +54,7 @@ class Searcher:
                 raise ServerUnavailable(f"{address} is no less busy")
             for _ in range(2):
                 if connection.quickest_round_trip > _NEAR_SECONDS:
-                    connection.ping(_CONNECT_SECONDS)
+                    connection.count_robots(_CONNECT_SECONDS)  # the first call had to connect too
             options = search.requirements.options
             steps = options.steps_between_requests(offered)
             join = pb.Join(
@@ -67,6 +67,11 @@ class Searcher:
             response = connection.send(pb.InferRequest(join=join)).result(_CONNECT_SECONDS)
             if not response.HasField("joined"):
                 raise PolicyError(f"{address} refused to be joined: {response.error.message}")
+            if most_robots is not None:
+                # On a slow link, several robots may be making this same move at once.
+                fair_share = (most_robots + 1 + offered.robots) / 2
+                if connection.count_robots(_CONNECT_SECONDS) > fair_share:
+                    raise ServerUnavailable(f"{address} has taken enough robots meanwhile")
             connection.takes_status = response.joined.takes_status
         except BaseException:
             connection.close()

@@ -19,7 +19,7 @@ from pi0_proto import policy_pb2 as pb
 # One in the engine, one in its queue and one on the way. More would only fill a slow link.
 _MOST_UNANSWERED = 3
 _LONGEST_ALLOWANCE = 0.12  # taken off a deadline for the network, so that a stall jumps no queue
-_STUCK_UPLOAD_SECONDS = 1.0
+_STUCK_UPLOAD_SECONDS = 0.25  # a frozen replica on a clean link is left sooner than this
 _SHORTEST_PERIOD = 0.5  # a robot that asks more often is judged as if it did not
 
 
@@ -92,7 +92,7 @@ class Sender:
         else:
             on_the_link = heard.at - sent.at - outcome.timings.total_ms / 1e3
             self._network_seconds.append(on_the_link)
-            self._record_upload(sent, on_the_link - ping)
+            self._record_upload(sent, on_the_link, ping)
         return Reply(sent.request, outcome, Delay(heard.at - sent.request.ticket.issued_at, ping))
 
     def abandon(self, reason: PolicyError, now: float, was_silent: bool = False) -> list[Reply]:
@@ -103,8 +103,8 @@ class Sender:
                 self._record_upload(sent, now - sent.at)
         return [Reply(sent.request, reason) for sent in abandoned]
 
-    def _record_upload(self, sent: _Sent, seconds: float) -> None:
-        self._compression.record(sent.jpeg_quality, sent.size, max(seconds, 0), sent.period)
+    def _record_upload(self, sent: _Sent, seconds: float, ping: float = 0) -> None:
+        self._compression.record(sent.jpeg_quality, sent.size, seconds, ping, sent.period)
 
 
 def encode(

@@ -6,13 +6,13 @@ PHOTOS = {None: 450_000, 90: 45_000}
 NOISE = {None: 450_000, 90: 135_000, 75: 90_000, 50: 60_000}
 
 
-def qualities(megabits, sizes=PHOTOS, compression=None, extra_seconds=lambda request: 0):
+def qualities(megabits, sizes=PHOTOS, compression=None, extra_seconds=lambda request: 0, ping=0):
     """Of 100 requests."""
     compression, used = compression or Compression(), []
     for request in range(100):
         used.append(quality := compression.jpeg_quality)
         seconds = 8 * sizes[quality] / megabits / 1e6 + extra_seconds(request)
-        compression.record(quality, sizes[quality], seconds, period=0.5)
+        compression.record(quality, sizes[quality], seconds, ping, period=0.5)
     return used
 
 
@@ -23,6 +23,10 @@ def test_a_quick_link_gets_raw_frames_despite_a_hiccup():
 @pytest.mark.parametrize(("megabits", "raw_requests"), [(20, 1), (50, 2)])
 def test_a_slow_link_gets_jpeg_and_keeps_it(megabits, raw_requests):
     assert qualities(megabits) == [None] * raw_requests + [90] * (100 - raw_requests)
+
+
+def test_a_ping_that_was_measured_on_the_full_link_does_not_bring_raw_frames_back():
+    assert set(qualities(20, ping=0.018)[1:]) == {90}
 
 
 def test_the_quality_falls_only_while_frames_are_still_large():
