@@ -14,7 +14,6 @@ from functools import partial
 import grpc
 import numpy as np
 
-from pi0_client import Controller
 from pi0_client.commands.load import most_robots, run_load
 from pi0_proto import policy_pb2 as pb
 from testkit import modelled, reference, wire
@@ -167,26 +166,8 @@ def openpi() -> None:
                 subprocess.run(robots_script, check=True)
 
 
-def step() -> None:
-    random = np.random.default_rng(0)
-    names = ("cam_high", "cam_left_wrist", "cam_right_wrist")
-    images = {name: random.integers(0, 256, (480, 640, 3), np.uint8) for name in names}
-    with (
-        ServerProcess(command=command("h100")) as server,
-        Controller(server.address, HZ) as policy,
-    ):
-        times = []
-        for _ in range(30 * HZ):
-            started = time.perf_counter()
-            policy.step(images, np.zeros(14), "fold the towel")
-            times.append(1e3 * (time.perf_counter() - started))
-            time.sleep(1 / HZ)
-    p50, p99, most = np.percentile(times, [50, 99, 100])
-    print(f"step() with three 480x640 cameras: p50 {p50:.3f} ms, p99 {p99:.3f}, max {most:.3f}")
-
-
 if __name__ == "__main__":
     logging.getLogger("pi0_client").setLevel(logging.ERROR)
-    parts = {part.__name__: part for part in (capacity, overhead, failover, careless, step, openpi)}
+    parts = {part.__name__: part for part in (capacity, overhead, failover, careless, openpi)}
     for name in sys.argv[1:] or parts:
         parts[name]()
