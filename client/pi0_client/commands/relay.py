@@ -92,6 +92,8 @@ class Relay:
             with contextlib.closing(writer):
                 while (piece := await in_flight.get())[1]:
                     await asyncio.sleep(piece[0] - clock())
+                    if writer.is_closing():
+                        continue  # its sender must not be held up
                     with contextlib.suppress(OSError):
                         writer.write(piece[1])
                         await writer.drain()
