@@ -21,7 +21,8 @@ test-kernels: .venv/dev-installed build/oldest-triton/installed
 # Trains with LeRobot's own code, serves the result, and runs LeRobot's commands on the plug-in.
 # gym-aloha needs EGL: Debian's libegl1 and libegl-mesa0. `make test` skips these.
 test-lerobot: .venv/dev-installed .venv-lerobot/installed
-	LEROBOT_PYTHON="$(CURDIR)/.venv-lerobot/bin/python" $(BIN)/pytest tests/with_lerobot
+	LEROBOT_PYTHON="$(CURDIR)/.venv-lerobot/bin/python" \
+		$(BIN)/pytest --numprocesses 2 --dist loadfile tests/with_lerobot
 
 # The ROS 2 node. It needs `unshare` and `ip`, for a network namespace. `make test` skips these.
 test-ros: .venv/dev-installed .venv-ros/installed

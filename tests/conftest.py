@@ -103,7 +103,8 @@ def case():
 def serve():
     """Run a real server, on real sockets, on a thread of this process."""
     loop = uvloop.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
 
     async def start(load, port, access, recorder):
         server = Server(access, recorder)
@@ -128,7 +129,9 @@ def serve():
         finally:
             asyncio.run_coroutine_threadsafe(stop(server), loop).result()
 
-    return serving
+    yield serving
+    loop.call_soon_threadsafe(loop.stop)  # or its timers would fire while Python shuts down
+    thread.join()
 
 
 @pytest.fixture(scope="session")
