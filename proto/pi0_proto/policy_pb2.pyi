@@ -147,6 +147,11 @@ class _NoticeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """The server will exit soon. It serves this stream meanwhile; join another replica, then close."""
     NOTICE_ORDER: _Notice.ValueType  # 3
     """See InferResponse.order. Only a stream that joined with a name gets these."""
+    NOTICE_OUTDATED: _Notice.ValueType  # 4
+    """This robot would now be given another checkpoint, or none. The stream is still served; between
+    two episodes, describe and join again, then close it. It comes at most once, and may follow
+    Joined at once. A stream that joined with no Choice gets NOTICE_DRAINING instead.
+    """
 
 class Notice(_Notice, metaclass=_NoticeEnumTypeWrapper): ...
 
@@ -157,6 +162,11 @@ NOTICE_DRAINING: Notice.ValueType  # 2
 """The server will exit soon. It serves this stream meanwhile; join another replica, then close."""
 NOTICE_ORDER: Notice.ValueType  # 3
 """See InferResponse.order. Only a stream that joined with a name gets these."""
+NOTICE_OUTDATED: Notice.ValueType  # 4
+"""This robot would now be given another checkpoint, or none. The stream is still served; between
+two episodes, describe and join again, then close it. It comes at most once, and may follow
+Joined at once. A stream that joined with no Choice gets NOTICE_DRAINING instead.
+"""
 global___Notice = Notice
 
 class _ErrorCode:
@@ -201,12 +211,49 @@ name never gets this: its request waits until the hold ends, and is then Superse
 global___ErrorCode = ErrorCode
 
 @typing_extensions.final
+class Choice(google.protobuf.message.Message):
+    """Which policy a client wants, and which of its checkpoints. A server that predates this message
+    ignores it, so a client that names a policy must check policy_name in the answer.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POLICY_FIELD_NUMBER: builtins.int
+    ROBOT_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    policy: builtins.str
+    """The policy's name. It may be empty if the server has only one policy."""
+    robot: builtins.str
+    """The robot's name, which decides whether it is in a canary's share. With none, it never is."""
+    fingerprint: builtins.str
+    """The checkpoint to keep, even if it has been replaced or is another robot's share. If the
+    server does not have it, Describe answers as if this were empty, and Infer ends the stream.
+    """
+    def __init__(
+        self,
+        *,
+        policy: builtins.str = ...,
+        robot: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "policy", b"policy", "robot", b"robot"]) -> None: ...
+
+global___Choice = Choice
+
+@typing_extensions.final
 class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CHOICE_FIELD_NUMBER: builtins.int
+    @property
+    def choice(self) -> global___Choice: ...
     def __init__(
         self,
+        *,
+        choice: global___Choice | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["choice", b"choice"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["choice", b"choice"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -234,8 +281,9 @@ class DescribeResponse(google.protobuf.message.Message):
     ROBOTS_FIELD_NUMBER: builtins.int
     STATE_RANGES_FIELD_NUMBER: builtins.int
     ACTION_RANGES_FIELD_NUMBER: builtins.int
+    POLICY_NAME_FIELD_NUMBER: builtins.int
     policy: builtins.str
-    """"pi0", "pi05" or "pi0_fast"."""
+    """The kind of model: "pi0", "pi05" or "pi0_fast"."""
     fingerprint: builtins.str
     """Identifies the weights and the recipe. Equal on all replicas of one checkpoint."""
     @property
@@ -269,7 +317,7 @@ class DescribeResponse(google.protobuf.message.Message):
     """How chunks are computed, for people to read."""
     rtc_mode: global___RtcMode.ValueType
     robots: builtins.int
-    """How many robots have joined this replica."""
+    """How many robots have joined this replica, for any policy."""
     @property
     def state_ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]:
         """Where the training data lay, in robot units: one for each value of the state, and of an action.
@@ -278,6 +326,8 @@ class DescribeResponse(google.protobuf.message.Message):
         """
     @property
     def action_ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
+    policy_name: builtins.str
+    """Empty if the server's only policy has no name."""
     def __init__(
         self,
         *,
@@ -301,9 +351,10 @@ class DescribeResponse(google.protobuf.message.Message):
         robots: builtins.int = ...,
         state_ranges: collections.abc.Iterable[global___Range] | None = ...,
         action_ranges: collections.abc.Iterable[global___Range] | None = ...,
+        policy_name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["action_dim", b"action_dim", "action_names", b"action_names", "action_ranges", b"action_ranges", "cameras", b"cameras", "control_hz", b"control_hz", "engine", b"engine", "fingerprint", b"fingerprint", "horizon", b"horizon", "image_size", b"image_size", "limits", b"limits", "n_action_steps", b"n_action_steps", "noise_dim", b"noise_dim", "policy", b"policy", "raw_units", b"raw_units", "resize_rule", b"resize_rule", "robots", b"robots", "rtc_mode", b"rtc_mode", "state_dim", b"state_dim", "state_names", b"state_names", "state_ranges", b"state_ranges"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["action_dim", b"action_dim", "action_names", b"action_names", "action_ranges", b"action_ranges", "cameras", b"cameras", "control_hz", b"control_hz", "engine", b"engine", "fingerprint", b"fingerprint", "horizon", b"horizon", "image_size", b"image_size", "limits", b"limits", "n_action_steps", b"n_action_steps", "noise_dim", b"noise_dim", "policy", b"policy", "policy_name", b"policy_name", "raw_units", b"raw_units", "resize_rule", b"resize_rule", "robots", b"robots", "rtc_mode", b"rtc_mode", "state_dim", b"state_dim", "state_names", b"state_names", "state_ranges", b"state_ranges"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -389,7 +440,7 @@ global___Limits = Limits
 
 @typing_extensions.final
 class InferRequest(google.protobuf.message.Message):
-    """One observation, a join or a status."""
+    """One observation, a join, a status or an episode's end."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -405,6 +456,8 @@ class InferRequest(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
+    CHOICE_FIELD_NUMBER: builtins.int
+    EPISODE_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Any number that the client likes. The response repeats it."""
     @property
@@ -431,7 +484,7 @@ class InferRequest(google.protobuf.message.Message):
     """
     @property
     def join(self) -> global___Join:
-        """If set, this is no observation, and only request_id is read beside it."""
+        """If set, this is no observation, and only request_id and choice are read beside it."""
     @property
     def report(self) -> global___Report: ...
     @property
@@ -441,6 +494,14 @@ class InferRequest(google.protobuf.message.Message):
     """It comes from a recording and moves no robot, so it is neither held nor recorded. This counts
     only from a client that may call OperatorService.
     """
+    @property
+    def choice(self) -> global___Choice:
+        """The stream's first join or observation decides its checkpoint. A later one may leave this out,
+        and is refused if it names another policy or fingerprint.
+        """
+    @property
+    def episode(self) -> global___Episode:
+        """If set, this is no observation, and its response is Counted. Only after Joined.takes_episodes."""
     def __init__(
         self,
         *,
@@ -456,15 +517,49 @@ class InferRequest(google.protobuf.message.Message):
         report: global___Report | None = ...,
         status: global___Status | None = ...,
         replay: builtins.bool = ...,
+        choice: global___Choice | None = ...,
+        episode: global___Episode | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "report", b"report", "seed", b"seed", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "replay", b"replay", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state", "status", b"status"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "choice", b"choice", "deadline_ms", b"deadline_ms", "episode", b"episode", "join", b"join", "leftover", b"leftover", "noise", b"noise", "randomness", b"randomness", "report", b"report", "seed", b"seed", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_deadline_ms", b"_deadline_ms", "choice", b"choice", "deadline_ms", b"deadline_ms", "episode", b"episode", "frames", b"frames", "join", b"join", "leftover", b"leftover", "noise", b"noise", "prompt", b"prompt", "randomness", b"randomness", "replay", b"replay", "report", b"report", "request_id", b"request_id", "seed", b"seed", "state", b"state", "status", b"status"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_deadline_ms", b"_deadline_ms"]) -> typing_extensions.Literal["deadline_ms"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["randomness", b"randomness"]) -> typing_extensions.Literal["noise", "seed"] | None: ...
 
 global___InferRequest = InferRequest
+
+@typing_extensions.final
+class Episode(google.protobuf.message.Message):
+    """How an episode ended. It is credited to the checkpoint that it names, which need not be the
+    stream's. One that this replica has not had lately gets ERROR_CODE_INVALID_OBSERVATION.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    POLICY_NAME_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    SUCCESS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Random, of at most 64 characters. A replica counts an id once, so it is safe to send again
+    to the same replica.
+    """
+    policy_name: builtins.str
+    """As in the episode's chunks."""
+    fingerprint: builtins.str
+    success: builtins.bool
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        policy_name: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+        success: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "id", b"id", "policy_name", b"policy_name", "success", b"success"]) -> None: ...
+
+global___Episode = Episode
 
 @typing_extensions.final
 class Status(google.protobuf.message.Message):
@@ -677,6 +772,7 @@ class InferResponse(google.protobuf.message.Message):
     SUPERSEDED_FIELD_NUMBER: builtins.int
     JOINED_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
+    COUNTED_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """0 for a notice, and if the request could not be parsed."""
@@ -691,6 +787,8 @@ class InferResponse(google.protobuf.message.Message):
     notice: global___Notice.ValueType
     """Answers no request. Only a stream that has joined gets these."""
     @property
+    def counted(self) -> global___Counted: ...
+    @property
     def order(self) -> global___Order:
         """With NOTICE_ORDER."""
     def __init__(
@@ -702,11 +800,12 @@ class InferResponse(google.protobuf.message.Message):
         superseded: global___Superseded | None = ...,
         joined: global___Joined | None = ...,
         notice: global___Notice.ValueType = ...,
+        counted: global___Counted | None = ...,
         order: global___Order | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "order", b"order", "outcome", b"outcome", "superseded", b"superseded"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "error", b"error", "joined", b"joined", "notice", b"notice", "order", b"order", "outcome", b"outcome", "request_id", b"request_id", "superseded", b"superseded"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing_extensions.Literal["outcome", b"outcome"]) -> typing_extensions.Literal["chunk", "error", "superseded", "joined", "notice"] | None: ...
+    def HasField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "counted", b"counted", "error", b"error", "joined", b"joined", "notice", b"notice", "order", b"order", "outcome", b"outcome", "superseded", b"superseded"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["chunk", b"chunk", "counted", b"counted", "error", b"error", "joined", b"joined", "notice", b"notice", "order", b"order", "outcome", b"outcome", "request_id", b"request_id", "superseded", b"superseded"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["outcome", b"outcome"]) -> typing_extensions.Literal["chunk", "error", "superseded", "joined", "notice", "counted"] | None: ...
 
 global___InferResponse = InferResponse
 
@@ -744,17 +843,25 @@ class Joined(google.protobuf.message.Message):
 
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TAKES_STATUS_FIELD_NUMBER: builtins.int
+    POLICY_NAME_FIELD_NUMBER: builtins.int
+    TAKES_EPISODES_FIELD_NUMBER: builtins.int
     fingerprint: builtins.str
     """As in DescribeResponse."""
     takes_status: builtins.bool
     """The join had a name, and this server reads InferRequest.status."""
+    policy_name: builtins.str
+    """As in DescribeResponse."""
+    takes_episodes: builtins.bool
+    """This server reads InferRequest.episode."""
     def __init__(
         self,
         *,
         fingerprint: builtins.str = ...,
         takes_status: builtins.bool = ...,
+        policy_name: builtins.str = ...,
+        takes_episodes: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "takes_status", b"takes_status"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "policy_name", b"policy_name", "takes_episodes", b"takes_episodes", "takes_status", b"takes_status"]) -> None: ...
 
 global___Joined = Joined
 
@@ -770,6 +877,7 @@ class Chunk(google.protobuf.message.Message):
     ZERO_FILLED_FIELD_NUMBER: builtins.int
     FAR_STATE_FIELD_NUMBER: builtins.int
     CONTINUED_STEPS_FIELD_NUMBER: builtins.int
+    POLICY_NAME_FIELD_NUMBER: builtins.int
     @property
     def actions(self) -> global___Matrix:
         """horizon rows of action_dim finite values, in robot units. Row 0 is for the observed moment."""
@@ -793,6 +901,8 @@ class Chunk(google.protobuf.message.Message):
     """How many of the first rows were made to follow the leftover. A robot that has executed more
     than this must check that the chunk still continues its motion.
     """
+    policy_name: builtins.str
+    """As in DescribeResponse."""
     def __init__(
         self,
         *,
@@ -804,9 +914,10 @@ class Chunk(google.protobuf.message.Message):
         zero_filled: builtins.bool = ...,
         far_state: collections.abc.Iterable[builtins.int] | None = ...,
         continued_steps: builtins.int = ...,
+        policy_name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["actions", b"actions", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "continued_steps", b"continued_steps", "far_state", b"far_state", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "robots", b"robots", "timings", b"timings", "zero_filled", b"zero_filled"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["actions", b"actions", "continued_steps", b"continued_steps", "far_state", b"far_state", "fingerprint", b"fingerprint", "masked_cameras", b"masked_cameras", "policy_name", b"policy_name", "robots", b"robots", "timings", b"timings", "zero_filled", b"zero_filled"]) -> None: ...
 
 global___Chunk = Chunk
 
@@ -880,6 +991,18 @@ class Superseded(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Superseded = Superseded
+
+@typing_extensions.final
+class Counted(google.protobuf.message.Message):
+    """The episode has been counted, now or earlier."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Counted = Counted
 
 @typing_extensions.final
 class ListRobotsRequest(google.protobuf.message.Message):
@@ -1010,21 +1133,63 @@ class RobotList(google.protobuf.message.Message):
     ROBOTS_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
     @property
     def robots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RobotEntry]: ...
     policy: builtins.str
-    """As in DescribeResponse; empty while the server loads."""
+    """As in DescribeResponse; empty while the server loads, and if it has several policies."""
     fingerprint: builtins.str
+    @property
+    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointEntry]: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why what is served differs from the policies file, for people to read."""
     def __init__(
         self,
         *,
         robots: collections.abc.Iterable[global___RobotEntry] | None = ...,
         policy: builtins.str = ...,
         fingerprint: builtins.str = ...,
+        checkpoints: collections.abc.Iterable[global___CheckpointEntry] | None = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "policy", b"policy", "robots", b"robots"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["checkpoints", b"checkpoints", "fingerprint", b"fingerprint", "policy", b"policy", "problems", b"problems", "robots", b"robots"]) -> None: ...
 
 global___RobotList = RobotList
+
+@typing_extensions.final
+class CheckpointEntry(google.protobuf.message.Message):
+    """A loaded checkpoint of one policy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POLICY_NAME_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    ROBOTS_FIELD_NUMBER: builtins.int
+    policy_name: builtins.str
+    """As in DescribeResponse."""
+    fingerprint: builtins.str
+    role: builtins.str
+    """"current", "canary", or "old" for one that is kept only for the robots that still use it."""
+    share: builtins.float
+    """A canary's share of the named robots, from 0 to 1."""
+    robots: builtins.int
+    """How many robots have joined it."""
+    def __init__(
+        self,
+        *,
+        policy_name: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+        role: builtins.str = ...,
+        share: builtins.float = ...,
+        robots: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["fingerprint", b"fingerprint", "policy_name", b"policy_name", "robots", b"robots", "role", b"role", "share", b"share"]) -> None: ...
+
+global___CheckpointEntry = CheckpointEntry
 
 @typing_extensions.final
 class RobotEntry(google.protobuf.message.Message):
@@ -1039,6 +1204,8 @@ class RobotEntry(google.protobuf.message.Message):
     STARVED_SHARE_FIELD_NUMBER: builtins.int
     CAN_CONFIRM_FIELD_NUMBER: builtins.int
     CONFIRMED_FIELD_NUMBER: builtins.int
+    POLICY_NAME_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Join.name. Without one, the name of its token, or else its IP address."""
     id: builtins.str
@@ -1055,6 +1222,9 @@ class RobotEntry(google.protobuf.message.Message):
     """It sends a Status."""
     confirmed: builtins.bool
     """It has carried out every order that it was sent."""
+    policy_name: builtins.str
+    """What its stream is served by, as in DescribeResponse."""
+    fingerprint: builtins.str
     def __init__(
         self,
         *,
@@ -1067,7 +1237,9 @@ class RobotEntry(google.protobuf.message.Message):
         starved_share: builtins.float = ...,
         can_confirm: builtins.bool = ...,
         confirmed: builtins.bool = ...,
+        policy_name: builtins.str = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["can_confirm", b"can_confirm", "confirmed", b"confirmed", "id", b"id", "last_heard_seconds", b"last_heard_seconds", "name", b"name", "peer", b"peer", "round_trip_ms", b"round_trip_ms", "starved_share", b"starved_share", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["can_confirm", b"can_confirm", "confirmed", b"confirmed", "fingerprint", b"fingerprint", "id", b"id", "last_heard_seconds", b"last_heard_seconds", "name", b"name", "peer", b"peer", "policy_name", b"policy_name", "round_trip_ms", b"round_trip_ms", "starved_share", b"starved_share", "state", b"state"]) -> None: ...
 
 global___RobotEntry = RobotEntry

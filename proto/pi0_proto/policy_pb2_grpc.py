@@ -6,8 +6,9 @@ from pi0_proto import policy_pb2 as pi0__proto_dot_policy__pb2
 
 
 class PolicyServiceStub(object):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    """Action chunks from the server's policies. Both calls fail with UNAVAILABLE while the policy loads
+    or the server drains, and another replica may then be tried. They fail with NOT_FOUND, and the
+    list of names, if the Choice fits no policy. A server with tokens needs the metadata
     "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
@@ -30,8 +31,9 @@ class PolicyServiceStub(object):
 
 
 class PolicyServiceServicer(object):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    """Action chunks from the server's policies. Both calls fail with UNAVAILABLE while the policy loads
+    or the server drains, and another replica may then be tried. They fail with NOT_FOUND, and the
+    list of names, if the Choice fits no policy. A server with tokens needs the metadata
     "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
@@ -47,6 +49,8 @@ class PolicyServiceServicer(object):
         a Status gets none.
         A bad request does not end the stream; only a message over Limits.max_message_bytes does.
         Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
+        A stream keeps one checkpoint for life. If that is no longer loaded, or its time after an
+        update has run out, the stream ends with FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -73,8 +77,9 @@ def add_PolicyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PolicyService(object):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    """Action chunks from the server's policies. Both calls fail with UNAVAILABLE while the policy loads
+    or the server drains, and another replica may then be tried. They fail with NOT_FOUND, and the
+    list of names, if the Choice fits no policy. A server with tokens needs the metadata
     "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 

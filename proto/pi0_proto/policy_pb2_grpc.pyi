@@ -8,8 +8,9 @@ import grpc
 import pi0_proto.policy_pb2
 
 class PolicyServiceStub:
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    """Action chunks from the server's policies. Both calls fail with UNAVAILABLE while the policy loads
+    or the server drains, and another replica may then be tried. They fail with NOT_FOUND, and the
+    list of names, if the Choice fits no policy. A server with tokens needs the metadata
     "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
@@ -27,11 +28,14 @@ class PolicyServiceStub:
     a Status gets none.
     A bad request does not end the stream; only a message over Limits.max_message_bytes does.
     Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
+    A stream keeps one checkpoint for life. If that is no longer loaded, or its time after an
+    update has run out, the stream ends with FAILED_PRECONDITION.
     """
 
 class PolicyServiceServicer(metaclass=abc.ABCMeta):
-    """Action chunks from one loaded policy. Both calls fail with UNAVAILABLE while the server loads
-    or drains, and another replica may then be tried. A server with tokens needs the metadata
+    """Action chunks from the server's policies. Both calls fail with UNAVAILABLE while the policy loads
+    or the server drains, and another replica may then be tried. They fail with NOT_FOUND, and the
+    list of names, if the Choice fits no policy. A server with tokens needs the metadata
     "authorization: Bearer TOKEN"; without it, or once it is revoked, they end with UNAUTHENTICATED.
     """
 
@@ -52,6 +56,8 @@ class PolicyServiceServicer(metaclass=abc.ABCMeta):
         a Status gets none.
         A bad request does not end the stream; only a message over Limits.max_message_bytes does.
         Past Limits.max_streams, a new stream ends with RESOURCE_EXHAUSTED.
+        A stream keeps one checkpoint for life. If that is no longer loaded, or its time after an
+        update has run out, the stream ends with FAILED_PRECONDITION.
         """
 
 def add_PolicyServiceServicer_to_server(servicer: PolicyServiceServicer, server: grpc.Server) -> None: ...
