@@ -5,6 +5,10 @@ class SetupError(Exception):
     """The checkpoint, recipe, tokenizer or device cannot be served."""
 
 
+class NotEnoughMemoryError(SetupError):
+    """A policy does not fit on the host, in its container or on the GPU."""
+
+
 class ObservationError(ValueError):
     """An observation that the policy cannot answer rightly."""
 

@@ -66,6 +66,14 @@ class Backend:
         """What `ops` takes for the matrix of a layer such as "language.blocks.0.down"."""
         return plain
 
+    def plain_weight(self, layer: str, converted: Any) -> Tensor:
+        """The matrix that a result of `weight` stands for, in any dtype and with any padding.
+
+        The start-up check uses it where another policy holds this matrix only as `converted`.
+        """
+        matrix: Tensor = converted
+        return matrix
+
     def bias(self, layer: str, plain: Tensor) -> Tensor:
         return plain
 

@@ -61,7 +61,7 @@ class Compiled(Backend):
 
 @functools.cache
 def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    _configure()
+    configure()
 
     def with_static_widths(*arguments: Any) -> Any:
         for argument in tree_leaves(arguments):
@@ -80,7 +80,8 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _configure() -> None:
+def configure() -> None:
+    """Each thread that compiles needs this, since torch keeps these settings by thread."""
     # Imported here, since they take seconds that an eager server need not wait.
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor

@@ -50,6 +50,10 @@ class Fp8(Backend):
         # As parameters, whose shapes the compiler takes as fixed.
         return Scaled(*(nn.Parameter(part, requires_grad=False) for part in quantized(plain)))
 
+    def plain_weight(self, layer: str, converted: Any) -> Tensor:
+        matrix: Tensor = converted.dequantized() if isinstance(converted, Scaled) else converted
+        return matrix
+
     def ops(self, below: ops.Ops, target: Target, choice: Choice) -> ops.Ops:
         in_blocks = self._emulates_kernels and not target.on_gpu
         return replace(below, **_mlp_ops(in_blocks))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,12 @@ class OneDnn(Backend):
         if layer.endswith(".gate_up"):
             return _GateAndUp(*map(packed, plain.chunk(2)))
         return packed(plain)
+
+    def plain_weight(self, layer: str, converted: Any) -> Tensor:
+        if isinstance(converted, _GateAndUp):
+            return torch.cat([half.to_dense() for half in converted])
+        matrix: Tensor = converted.to_dense()
+        return matrix
 
     def ops(self, below: ops.Ops, target: Target, choice: Choice) -> ops.Ops:
         return replace(

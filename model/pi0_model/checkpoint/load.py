@@ -42,8 +42,11 @@ class Checkpoint:
     def load_model(self, device: torch.device, dtype: torch.dtype) -> tuple[Model, str]:
         """Return the model, and a fingerprint of everything that decides its actions."""
         model, digest = build_model(self.sizes, self.tensors, device, dtype)
+        return model, self.fingerprint(digest)
+
+    def fingerprint(self, weights_digest: bytes) -> str:
         tokenizers = self.tokenizer, self.action_tokenizer
-        return model, fingerprint(digest, self.sizes, self.recipe, *tokenizers)
+        return fingerprint(weights_digest, self.sizes, self.recipe, *tokenizers)
 
 
 def open_checkpoint(

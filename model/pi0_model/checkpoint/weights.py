@@ -1,11 +1,15 @@
 """Filling a model from stored tensors, piece by piece, straight to its device and dtype."""
 
+import itertools
 import logging
 import os
 import re
+import threading
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,10 +29,46 @@ _IN_COMPUTE_DTYPE = re.compile(r"embedding|^head|\.blocks\.|\.last_kv\.|\.projec
 _THREADS = min(4, os.cpu_count() or 1)  # reading, decompressing and hashing each use one core
 
 
+class _Parameter:
+    """It exists from its first piece to its last, and then belongs to whoever takes it."""
+
+    def __init__(
+        self, allocate: Callable[[], Tensor], pieces: int, take: Callable[[Tensor], None]
+    ) -> None:
+        self._allocate, self._missing, self._take = allocate, pieces, take
+        self._values: Tensor | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def filling_a_piece(self) -> Iterator[Tensor]:
+        with self._lock:
+            values = self._values = self._allocate() if self._values is None else self._values
+        yield values
+        with self._lock:
+            self._missing -= 1
+            if self._missing:
+                return
+        self._values = None
+        self._take(values)
+
+
 class _Job(NamedTuple):
     tensor_name: str
     piece: Piece
-    destination: Tensor
+    parameter: _Parameter
+    rows: slice  # the stored tensor's, within the parameter
+
+
+def empty_model(sizes: ModelSizes) -> Model:
+    """On the meta device, and without gradients."""
+    with torch.device("meta"):
+        model = Pi0Fast(sizes) if sizes.kind == "pi0_fast" else Pi0(sizes)
+    return model.requires_grad_(False).eval()
+
+
+def model_bytes(sizes: ModelSizes, dtype: torch.dtype) -> int:
+    parameters = empty_model(sizes).named_parameters()
+    return sum(values.numel() * _dtype_of(name, dtype).itemsize for name, values in parameters)
 
 
 def build_model(
@@ -37,26 +77,46 @@ def build_model(
     device: torch.device,
     dtype: torch.dtype,
 ) -> tuple[Model, bytes]:
-    """Return the model, and a digest of its stored weights that no device or dtype changes."""
-    with torch.device("meta"):
-        model = Pi0Fast(sizes) if sizes.kind == "pi0_fast" else Pi0(sizes)
-    parameters, jobs = {}, []
-    for name, parts in parts_by_parameter(sizes).items():
-        # On a CPU this takes memory only as it is filled.
-        parameter = parameters[name] = torch.empty(
-            model.get_parameter(name).shape,
-            dtype=dtype if _IN_COMPUTE_DTYPE.search(name) else torch.float32,
-            device=device,
-        )
-        stored = [tensors[part.name] for part in parts]
-        for tensor, rows in zip(stored, parameter.split([t.shape[0] for t in stored]), strict=True):
-            jobs += [_Job(tensor.name, piece, piece.place(rows)) for piece in tensor.pieces]
-    digests = _fill_all(jobs)
+    """Return the model, and the digest of `read_parameters`."""
+    model = empty_model(sizes)
+    parameters: dict[str, Tensor] = {}
+    digest = read_parameters(sizes, tensors, device, dtype, parameters.__setitem__)
     model.load_state_dict(parameters, strict=True, assign=True)
-    return model.requires_grad_(False).eval(), b"".join(digests)
+    return model, digest
 
 
-def _fill_all(jobs: list[_Job]) -> list[bytes]:
+def read_parameters(
+    sizes: ModelSizes,
+    tensors: Mapping[str, StoredTensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    take: Callable[[str, Tensor], None],
+    before_piece: Callable[[], None] = lambda: None,
+    in_parallel: bool = True,
+) -> bytes:
+    """Give `take` each parameter as soon as it is whole, on the thread that has read it.
+
+    Return a digest of the stored weights that no device or dtype changes.
+    """
+    jobs = []
+    for name, parts in parts_by_parameter(sizes).items():
+        stored = [tensors[part.name] for part in parts]
+        ends = list(itertools.accumulate(tensor.shape[0] for tensor in stored))
+        shape = ends[-1], *stored[0].shape[1:]
+        # On a CPU this takes memory only as it is filled.
+        allocate = partial(torch.empty, shape, dtype=_dtype_of(name, dtype), device=device)
+        parameter = _Parameter(allocate, sum(len(t.pieces) for t in stored), partial(take, name))
+        for tensor, end in zip(stored, ends, strict=True):
+            rows = slice(end - tensor.shape[0], end)
+            jobs += [_Job(tensor.name, piece, parameter, rows) for piece in tensor.pieces]
+    return b"".join(_fill_all(jobs, before_piece, in_parallel))
+
+
+def _dtype_of(parameter: str, compute_dtype: torch.dtype) -> torch.dtype:
+    return compute_dtype if _IN_COMPUTE_DTYPE.search(parameter) else torch.float32
+
+
+def _fill_all(jobs: list[_Job], before_piece: Callable[[], None], in_parallel: bool) -> list[bytes]:
     """Return each job's digest."""
     lanes: dict[Hashable, list[int]] = defaultdict(list)
     for index in sorted(range(len(jobs)), key=lambda index: jobs[index].piece.order):
@@ -65,15 +125,19 @@ def _fill_all(jobs: list[_Job]) -> list[bytes]:
 
     def fill_lane(indices: list[int]) -> int:
         for index in indices:
-            digests[index] = _fill(*jobs[index])
-        return sum(jobs[index].destination.numel() for index in indices)
+            before_piece()
+            tensor_name, piece, parameter, rows = jobs[index]
+            with parameter.filling_a_piece() as values:
+                digests[index] = _fill(tensor_name, piece, piece.place(values[rows]))
+            del values  # which `take` may have dropped
+        return len(indices)
 
-    total, loaded = sum(job.destination.numel() for job in jobs), 0
+    loaded = 0
     with ThreadPoolExecutor(_THREADS, "weights") as threads:
-        for count in threads.map(fill_lane, lanes.values()):
+        for count in (threads.map if in_parallel else map)(fill_lane, lanes.values()):
             before, loaded = loaded, loaded + count
-            if 4 * loaded // total > 4 * before // total:
-                log.info("loading weights: %d%%", 100 * loaded // total)
+            if 4 * loaded // len(jobs) > 4 * before // len(jobs):
+                log.info("loading weights: %d%%", 100 * loaded // len(jobs))
     return digests
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,12 +63,8 @@ class Check:
     def warm_and_verify(self, engine: Engine) -> Tolerance:
         """Run every bucket that needs it. Return the largest differences, or raise a SetupError."""
         buckets = self._buckets if engine.plan.fixed_shapes else self._compared
-        found, last_report = [], 0.0
-        for done, bucket in enumerate(buckets):
-            if time.monotonic() - last_report > 5:
-                last_report = time.monotonic()
-                name = engine.plan.name
-                log.info("warming up (%s): shape %d of %d", name, done + 1, len(buckets))
+        found = []
+        for bucket in with_progress(f"warming up ({engine.plan.name})", buckets):
             if bucket in self._compared:
                 found += _verify(engine, self.cases(bucket))
             else:
@@ -85,6 +82,15 @@ class Check:
     def _made_up(self, cameras: int, text: int, number: int = 0) -> ModelInput:
         seed = 1000 * self._seed + number
         return with_guide(made_up_input(self._recipe, self._sizes, cameras, text - _PADDING, seed))
+
+
+def with_progress(what: str, buckets: Sequence[Bucket]) -> Iterator[Bucket]:
+    last_report = 0.0
+    for done, bucket in enumerate(buckets):
+        if time.monotonic() - last_report > 5:
+            last_report = time.monotonic()
+            log.info("%s: shape %d of %d", what, done + 1, len(buckets))
+        yield bucket
 
 
 def _verify(engine: Engine, cases: list[Case]) -> list[Tolerance]:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from pi0_model.backends.backend import STAGES, Stage, Target
+from pi0_model.checkpoint.store import TensorStore
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.clocks import clock_for
 from pi0_model.engine.costs import CostTable
@@ -15,17 +16,19 @@ from pi0_model.engine.cuda_graphs import Work, capture
 from pi0_model.engine.device import check_device
 from pi0_model.engine.interface import Result, StageTimes
 from pi0_model.engine.plan import Plan
+from pi0_model.engine.slices import pause, seconds_waited, uninterrupted
 from pi0_model.engine.workspace import Workspace
 from pi0_model.sampling.passes import Features, Trace
 from pi0_model.transforms import ModelInput
 
 
 class Engine:
-    """One thread must own it, from warm-up on. `startup.start_engine` builds one."""
+    """It runs one batch at a time. `startup.start_engine` or a `host.Host` builds one."""
 
     @torch.no_grad()
     def __init__(self, workspace: Workspace, buckets: Buckets, plan: Plan) -> None:
-        self.workspace, self.plan = workspace, plan
+        self._workspace: Workspace | None = workspace
+        self.plan = plan
         self.buckets = replace(buckets, slow=plan.slow_buckets)
         self.max_batch = buckets.batches[-1]
         self.fallback: str | None = None  # why a faster path is not in use
@@ -34,12 +37,41 @@ class Engine:
         self.name = f"{plan.name}; {str(target.dtype).removeprefix('torch.')} on {target.device}"
         self._fixed_shapes = plan.fixed_shapes
         self._clock = clock_for(target.device, len(STAGES) + 1)
-        self._pool = torch.cuda.graph_pool_handle() if plan.graphs else None
         self._costs = self._new_costs()
         self._ops = {(s, n): plan.ops(target, s, n) for s in STAGES for n in buckets.batches}
         self._graphs: dict[Hashable, Work] = {}
+        self._rehearsed: set[Hashable] = set()
+        self._shares_buffers = False
         self._compiler_stance: Callable[[], AbstractContextManager[object]] = nullcontext
         workspace.encode_black_slots(self._ops["vision", 1])
+
+    @property
+    def workspace(self) -> Workspace:
+        if self._workspace is None:
+            raise RuntimeError("this engine has been stopped")
+        return self._workspace
+
+    @torch.no_grad()
+    def rehearse(self, bucket: Bucket) -> None:
+        """Compile and load what this bucket's captures need, while the buffers are its own."""
+        padded = self.buckets.nearest(*bucket)
+        for stage in STAGES:
+            key, work = self._eager_work(stage, padded, padded.batch)
+            if key not in self._rehearsed:
+                work()
+                self._rehearsed.add(key)
+
+    def share_buffers(self, store: TensorStore) -> None:
+        """With the other engines of this thread. A graph keeps the buffers that it captured."""
+        self.workspace.share_buffers(store)
+        self._shares_buffers = True
+
+    def close(self) -> None:
+        """Let go of its graphs, buffers and weights, whoever still refers to the engine."""
+        while self._graphs:
+            self._graphs.popitem()
+            pause()
+        self._workspace = None
 
     def finish_warm_up(self) -> None:
         """From here on, a shape that needs compiling is an error rather than a stall.
@@ -57,7 +89,8 @@ class Engine:
         return self._costs.seconds(self.buckets.nearest(batch, cameras, tokens))
 
     def prefetch(self, items: Sequence[ModelInput]) -> None:
-        self.workspace.prefetch_images(items, Bucket.of(items))
+        if workspace := self._workspace:
+            workspace.prefetch_images(items, Bucket.of(items))
 
     def run(self, items: Sequence[ModelInput]) -> Result:
         return self._run(items, after_stage=lambda stage, bucket: None)
@@ -87,8 +120,13 @@ class Engine:
         exact = Bucket.of(items)
         padded = self.buckets.nearest(*exact)
         bucket = padded if self._fixed_shapes else exact  # eager code takes any shape
+        if self.target.on_gpu:
+            torch.cuda.set_device(self.target.device)  # another thread may have started it
         vision, prefix, denoise = (self._work(stage, bucket, padded.batch) for stage in STAGES)
-        with self._compiler_stance():
+        # A start-up check may let other engines run in mid-batch, but not over shared buffers.
+        as_a_whole = uninterrupted(padded.batch) if self._shares_buffers else nullcontext()
+        with as_a_whole, self._compiler_stance():
+            waited_before = seconds_waited()
             self._clock.mark(0)
             self.workspace.load_images(items, bucket)
             vision()
@@ -102,21 +140,27 @@ class Engine:
             while self.workspace.unfinished(bucket.batch):
                 denoise()
             self._clock.mark(3)
-        actions = self.workspace.outputs(len(items))
+            waited_ms = 1e3 * (seconds_waited() - waited_before)
+            actions = self.workspace.outputs(len(items))
         times = StageTimes(*self._clock.intervals_ms())
         usual_ms = sum(times[:2]) + times.denoise_ms * self.workspace.usual_work()
-        self._costs.record(padded, usual_ms / 1e3)
+        working_share = 1 - waited_ms / sum(times) if waited_ms else 1
+        self._costs.record(padded, working_share * usual_ms / 1e3)
         return Result(actions, times)
 
     def _work(self, stage: Stage, bucket: Bucket, tuned_batch: int) -> Work:
-        shape = self.workspace.shape(stage, bucket)
-        work = partial(getattr(self.workspace, stage), *shape, self._ops[stage, tuned_batch])
+        key, work = self._eager_work(stage, bucket, tuned_batch)
         if not self.plan.graphs:
             return work
-        key = stage, shape, tuned_batch  # two batch sizes can have the same number of images
         if key not in self._graphs:
-            self._graphs[key] = capture(work, self._pool)
+            self._graphs[key] = capture(work, rehearsed=key in self._rehearsed, kind=stage)
         return self._graphs[key]
+
+    def _eager_work(self, stage: Stage, bucket: Bucket, tuned_batch: int) -> tuple[Hashable, Work]:
+        """With a key that equal work shares."""
+        shape = self.workspace.shape(stage, bucket)
+        work = partial(getattr(self.workspace, stage), *shape, self._ops[stage, tuned_batch])
+        return (stage, shape, tuned_batch), work  # two batch sizes can have as many images
 
     def _new_costs(self) -> CostTable:
         sizes = self.target.sizes

@@ -10,8 +10,10 @@ import torch
 from pi0_model.backends.backend import Target
 from pi0_model.engine.device import broke_device
 from pi0_model.engine.engine import Engine
+from pi0_model.engine.memory import is_out_of_memory
 from pi0_model.engine.plan import Plan
-from pi0_model.errors import SetupError
+from pi0_model.engine.slices import uninterrupted
+from pi0_model.errors import NotEnoughMemoryError, SetupError
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +34,25 @@ class DeviceFaultError(SetupError):
 
 
 def first_that_works(
-    plans: Sequence[Plan], build: Callable[[Plan], Engine], target: Target, failures: Failures
+    plans: Sequence[Plan],
+    build: Callable[[Plan], Engine],
+    target: Target,
+    failures: Failures,
+    is_alone: bool,
 ) -> Engine:
-    """Skips the paths that `failures` counts."""
+    """Skips the paths that `failures` counts.
+
+    Only an engine that `is_alone` takes a slower path to fit into memory. Among others it would
+    take their time as well as their last memory.
+    """
     for plan in plans[failures.paths :]:
         try:
             engine = build(plan)
         except Exception as error:  # no compiler, too little memory, a wrong kernel, ...
+            if isinstance(error, NotEnoughMemoryError) or (
+                is_out_of_memory(error) and not is_alone
+            ):
+                raise
             log.debug("the path '%s' failed", plan.name, exc_info=True)
             cause, must_restart = _cause(error, plan, target), broke_device(error, target.device)
         else:
@@ -53,7 +67,8 @@ def first_that_works(
         if must_restart:
             raise DeviceFaultError(failures)
         gc.collect()  # the failed path's buffers and graphs
-        torch.cuda.empty_cache()
+        with uninterrupted("freeing"):
+            torch.cuda.empty_cache()
     raise SetupError(f"the engine has no path left to try: {failures.first_error}")
 
 

@@ -1,11 +1,15 @@
 """An engine as its callers see it. Importing this does not import torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from pi0_model.transforms import ModelInput
+
+# `in_slice(work, seconds)` runs `work` on the engines' thread, between two batches, once that much
+# time is to spare. It returns after that. To give up, it raises without running `work`.
+InSlice = Callable[[Callable[[], None], float], object]
 
 
 class StageTimes(NamedTuple):

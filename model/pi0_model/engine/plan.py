@@ -10,6 +10,7 @@ import torch
 from pi0_model.backends.backend import STAGES, Backend, Choice, Stage, Target, Tolerance
 from pi0_model.backends.registry import BACKENDS
 from pi0_model.engine.buckets import Bucket
+from pi0_model.engine.slices import pausing
 from pi0_model.errors import SetupError
 from pi0_model.network.ops import PLAIN, Ops
 
@@ -60,7 +61,7 @@ class Plan:
         ops = PLAIN
         for name in self.backends.get(stage, ()):
             ops = BACKENDS[name].ops(ops, target, self.choice(stage, batch, name) or {})
-        return ops
+        return pausing(ops)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

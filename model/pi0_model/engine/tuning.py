@@ -18,6 +18,7 @@ from pi0_model.engine.comparison import differences, excess
 from pi0_model.engine.cuda_graphs import Work, capture
 from pi0_model.engine.device import broke_device
 from pi0_model.engine.plan import Plan, Tuned
+from pi0_model.engine.slices import uninterrupted
 from pi0_model.engine.workspace import Workspace
 from pi0_model.sampling.passes import Trace
 
@@ -90,11 +91,12 @@ def slow_buckets(cost: Callable[[Bucket], float], buckets: Buckets) -> tuple[Buc
 
 def _milliseconds(work: Work, target: Target) -> float:
     clock = clock_for(target.device, _REPLAYS + 1)
-    work()  # so that the device is busy when the clock starts
-    for i in range(_REPLAYS):
-        clock.mark(i)
-        work()
-    clock.mark(_REPLAYS)
+    with uninterrupted("timing"):
+        work()  # so that the device is busy when the clock starts
+        for i in range(_REPLAYS):
+            clock.mark(i)
+            work()
+        clock.mark(_REPLAYS)
     return min(clock.intervals_ms())
 
 

@@ -18,9 +18,20 @@ log = logging.getLogger(__name__)
 
 
 class TuningCache:
-    """The file for one untuned plan on this machine. Its first line is a checksum."""
+    """The file for one untuned plan on this machine. Its first line is a checksum.
 
-    def __init__(self, untuned: Plan, target: Target, recipe: Recipe, buckets: Buckets) -> None:
+    `in_memory` comes first, so that the engines of one process agree whatever becomes of the file.
+    """
+
+    def __init__(
+        self,
+        untuned: Plan,
+        target: Target,
+        recipe: Recipe,
+        buckets: Buckets,
+        in_memory: dict[str, Plan],
+    ) -> None:
+        self._in_memory = in_memory
         work = (
             *(untuned, target.sizes, target.dtype, buckets, buckets.usual(recipe)),
             *(recipe.image_size, recipe.black_slots, recipe.action_horizon),
@@ -29,14 +40,18 @@ class TuningCache:
         self._key = _digest(repr((work, _machine(target), _source_code())))
 
     def load(self) -> Plan | None:
+        if self._key in self._in_memory:
+            return self._in_memory[self._key]
         try:
             checksum, _, text = self._path().read_text().partition("\n")
         except (OSError, UnicodeError):
             return None
-        return Plan.from_json(text) if checksum == _digest(self._key + text) else None
+        if checksum != _digest(self._key + text):
+            return None
+        return self._in_memory.setdefault(self._key, Plan.from_json(text))
 
     def save(self, tuned: Plan) -> None:
-        text = tuned.to_json()
+        self._in_memory[self._key], text = tuned, tuned.to_json()
         try:
             path = self._path()
             path.parent.mkdir(exist_ok=True)
@@ -47,6 +62,7 @@ class TuningCache:
             log.warning("the next start will tune again, since this one cannot save: %s", error)
 
     def forget(self) -> None:
+        self._in_memory.pop(self._key, None)
         with suppress(OSError):
             self._path().unlink()
 

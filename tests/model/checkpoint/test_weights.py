@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from pi0_model.checkpoint import stored
 from pi0_model.checkpoint.layout import infer_sizes, parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import in_our_layout
-from pi0_model.checkpoint.weights import build_model
+from pi0_model.checkpoint.weights import build_model, read_parameters
 from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.plan import Plan
 from pi0_model.engine.weights import Weights
@@ -170,7 +171,7 @@ def test_other_spellings_give_the_same_model(editable, name, rename):
     assert same == fingerprint
 
 
-def test_loading_goes_straight_to_the_dtype_with_no_random_values(editable):
+def test_loading_goes_straight_to_the_dtype_with_no_random_values(editable, monkeypatch):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
@@ -179,6 +180,9 @@ def test_loading_goes_straight_to_the_dtype_with_no_random_values(editable):
             return result
 
     made, checkpoint = [], editable().open()
+    monkeypatch.setattr(  # the recorder sees only this thread
+        "pi0_model.checkpoint.weights.read_parameters", partial(read_parameters, in_parallel=False)
+    )
     with Recorder():
         model, _ = checkpoint.load_model(CPU, torch.bfloat16)
     assert not [op for op, _, _ in made if torch.Tag.nondeterministic_seeded in op.tags]

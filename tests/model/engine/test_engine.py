@@ -69,10 +69,9 @@ def test_prefetching_is_only_a_hint(running):
 
 
 @pytest.mark.parametrize("name", ["lerobot_pi0", "lerobot_pi0_fast"])
-def test_stages_survive_the_extra_run_that_a_capture_makes(name, monkeypatch):
-    """That run comes before the batch is loaded, so it sees another bucket's inputs."""
-    monkeypatch.setattr("pi0_model.engine.engine.capture", lambda stage, _: stage() or stage)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+def test_stages_survive_the_rehearsal_before_a_capture(name, monkeypatch):
+    """It comes before any batch is loaded."""
+    monkeypatch.setattr("pi0_model.engine.engine.capture", lambda stage, **_: stage)
     checkpoint = reference.open_reference(name, num_steps=1, max_prompt_tokens=32)
     model, _ = checkpoint.load_model(torch.device("cpu"), torch.float32)
     plan = Plan("captured", {}, graphs=True)

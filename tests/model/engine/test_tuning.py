@@ -124,8 +124,7 @@ def test_a_captured_path_times_every_bucket_and_serves_past_the_slow_ones(start,
         return 2.0 if Bucket(1, 2, 16) in work.args else 1.0
 
     for module in (tuning, engine):
-        monkeypatch.setattr(module, "capture", lambda work, pool=None: work() or work)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+        monkeypatch.setattr(module, "capture", lambda work, **_: work() or work)
     monkeypatch.setattr(tuning, "_milliseconds", slow_if_short)
     captured = replace(UNTUNED, graphs=True)
     plan, _ = start(plan=captured, max_prompt_tokens=32)

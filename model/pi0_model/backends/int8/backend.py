@@ -21,6 +21,7 @@ from pi0_model.backends.int8.products import (
     rescaled,
     rotated,
     rounded,
+    unpacked,
 )
 from pi0_model.errors import SetupError
 from pi0_model.network import ops
@@ -62,6 +63,13 @@ class Int8(Backend):
         if layer.endswith(".down") and not layer.startswith("vision."):
             return [packed(columns) for columns in plain.split(_SLICE, dim=1)]
         return packed(plain)
+
+    def plain_weight(self, layer: str, converted: Any) -> Tensor:
+        if layer.endswith(".gate_up"):
+            gates, ups = zip(*converted, strict=True)
+            return torch.cat([unpacked(part) for part in (*gates, *ups)])
+        slices = converted if isinstance(converted, list) else [converted]
+        return torch.cat([unpacked(columns) for columns in slices], dim=1)
 
     def ops(self, below: ops.Ops, target: Target, choice: Choice) -> ops.Ops:
         own = _Operations(target.dtype, compile_function if self._fused else lambda step: step)

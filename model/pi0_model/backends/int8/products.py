@@ -54,6 +54,11 @@ def packed(weight: Tensor) -> Packed:
     return Packed(torch.ops.onednn.qlinear_prepack(signed, [256, signed.shape[1]]), scales[:, 0])
 
 
+def unpacked(weight: Packed) -> Tensor:
+    """In float32, with its rounding and its padding. The rotation is its own inverse."""
+    return rotated((weight.values.to_dense().T * weight.scales[:, None]).contiguous())
+
+
 def product(x: Scaled, weight: Packed, dtype: torch.dtype) -> Scaled:
     """oneDNN applies the weight's scales, but has no way to take one for each row of `x`."""
     sums = torch.ops.onednn.qlinear_pointwise(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pi0_model.backends.backend import Stage
+from pi0_model.checkpoint.store import Share, TensorStore
 from pi0_model.engine.buckets import Bucket
 from pi0_model.engine.workspace.transfers import Canvases, Input
 from pi0_model.network.ops import Ops
@@ -48,6 +49,23 @@ class Workspace(ABC):
         # With black slots every camera is required, so all buckets have this layout.
         self._features_by_slot = self._features.view(batch, largest.cameras, self._image_tokens, -1)
         self._cache = sampler.new_cache(batch, self._slots(largest.cameras))
+        self._shares: list[Share] = []
+
+    def share_buffers(self, store: TensorStore) -> None:
+        """Use the large buffers of other workspaces, where their shapes are equal.
+
+        A batch writes all that it reads from them, so it only must not overlap another's batch.
+        """
+
+        def shared(role: str, own: Tensor) -> Tensor:
+            self._shares.append(store.add((role, own.shape, own.dtype, own.device), own))
+            buffer: Tensor = self._shares[-1].value
+            return buffer
+
+        self._pixels, self._cache = shared("pixels", self._pixels), shared("cache", self._cache)
+        if not self._black_slots:  # whose features stay from one batch to the next
+            self._features = shared("features", self._features)
+            self._features_by_slot = self._features.view_as(self._features_by_slot)
 
     def prefetch_images(self, items: Sequence[ModelInput], bucket: Bucket) -> None:
         """Paint ahead of `load_images`, from any thread. It makes no call to the device."""
