@@ -13,13 +13,16 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import uvloop
 
 from pi0_model.engine.interface import Result, StageTimes
+from pi0_model.errors import SetupError
 from pi0_model.transforms import ModelInput, Transforms
-from pi0_server.batching.admission import Admission
+from pi0_server.batching import capacity
 from pi0_server.policies.policy import Policy
 from pi0_server.server import serve
 from pi0_server.settings import Settings
@@ -78,17 +81,42 @@ def modelled_policy(
     return Policy(transforms, WaitingEngine(seconds, still), fingerprint)
 
 
+class ModelledLoader:
+    """A checkpoint's name is its fingerprint. After an @ may come the name of one of MODELS."""
+
+    SLICES, SLICE_SECONDS = 10, 0.02
+
+    def __init__(self, model: str = "h100", **options) -> None:
+        self._model, self._template = model, modelled_policy(MODELS[model], **options)
+        self._still = options.get("still", False)
+        self.started, self.stopped = [], []
+
+    def start(self, settings, in_slice=None) -> Policy:
+        fingerprint, _, model = Path(settings.checkpoint).name.partition("@")
+        for _ in range(self.SLICES if in_slice else 0):
+            in_slice(partial(time.sleep, self.SLICE_SECONDS), self.SLICE_SECONDS)
+        if (model := model or self._model) not in MODELS:
+            raise SetupError(f"there is no model {model!r}")
+        self.started.append(fingerprint)
+        engine = WaitingEngine(MODELS[model], self._still)
+        return replace(self._template, engine=engine, fingerprint=fingerprint)
+
+    def stop(self, policy, in_slice) -> None:
+        self.stopped.append(policy.fingerprint)
+
+
 def command(model: str, still: bool = False) -> tuple[str, ...]:
     return sys.executable, "-m", "testkit.modelled", model, "still" if still else "ramp"
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    settings = Settings(_cli_parse_args=["--checkpoint", "modelled", *sys.argv[3:]])
+    what = [] if "--policies" in sys.argv else ["--checkpoint", "modelled"]
+    settings = Settings(_cli_parse_args=[*what, *sys.argv[3:]])
     if sys.argv[1] == "serial":  # a serial server has no admission either
-        Admission._fits = lambda *_: True
+        capacity.fits = lambda *_: True
     options = {
         "still": sys.argv[2] == "still",
         "image_resize": os.environ.get("RESIZE", "bilinear"),
     }
-    uvloop.run(serve(lambda: modelled_policy(MODELS[sys.argv[1]], **options), settings))
+    uvloop.run(serve(partial(ModelledLoader, sys.argv[1], **options), settings))

@@ -7,12 +7,12 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from pi0_server.batching.admission import Needs
+from pi0_server.batching.capacity import Needs
 from pi0_server.batching.scheduler import Job, Scheduler
 from testkit.modelled import WaitingEngine
 
 HZ, HORIZON, PERIOD = 50, 50, 25  # a robot asks when 25 of a chunk's 50 steps are left
-NEEDS = Needs(HZ / PERIOD, (HORIZON - PERIOD) / HZ, 3, 20)
+RATE, DEADLINE = HZ / PERIOD, (HORIZON - PERIOD) / HZ
 NETWORK = 0.01  # each way
 
 
@@ -20,34 +20,32 @@ NETWORK = 0.01  # each way
 class Robot:
     """It asks as a Controller does, and counts the ticks that its chunks come too late for."""
 
+    engine: WaitingEngine
     early: float = 0.0  # the share of its requests that it sends as soon as a chunk has come
     joins: bool = True
     runs_out_at: float = math.inf
     starved_seconds: float = 0.0
 
-    @property
-    def needs(self):
-        return NEEDS if self.joins else None
-
     def deadline(self, now):
         if self.runs_out_at == math.inf:
-            return now + NEEDS.deadline
+            return now + DEADLINE
         return max(self.runs_out_at - NETWORK, now)
 
     def next_request(self, job, now, chance):
         asked, received = job.arrived - NETWORK, now + NETWORK
         self.starved_seconds += max(received - self.runs_out_at, 0)
-        self.runs_out_at = asked + 1 / NEEDS.rate + NEEDS.deadline
-        usual = received if chance.random() < self.early else asked + 1 / NEEDS.rate
+        self.runs_out_at = asked + 1 / RATE + DEADLINE
+        usual = received if chance.random() < self.early else asked + 1 / RATE
         return max(usual, received) + NETWORK
 
 
 @dataclass(eq=False)
 class Eager:
-    """It asks again as soon as it is answered. With `needs`, it joins first."""
+    """It asks again as soon as it is answered."""
 
+    engine: WaitingEngine
     deadline_seconds: float = math.inf
-    needs: Needs | None = None
+    joins: bool = False
 
     def deadline(self, now):
         return now + self.deadline_seconds
@@ -63,18 +61,21 @@ class Outcome:
     busy: Counter
 
 
-def simulate(seconds_by_batch, clients, seconds=60, seed=0, spread=0.5):
-    engine, chance, ties = WaitingEngine(seconds_by_batch), random.Random(seed), itertools.count()
-    scheduler, now = Scheduler(engine.cost, engine.max_batch), 0.0
+def needs_of(client):
+    return Needs(client.engine, RATE, DEADLINE, 3, 20)
+
+
+def simulate(clients, seconds=60, seed=0, spread=0.5):
+    chance, ties, scheduler, now = random.Random(seed), itertools.count(), Scheduler(), 0.0
     for client in clients:
-        assert not client.needs or scheduler.admission.admit(client, client.needs, now)
+        assert not client.joins or scheduler.admission.admit(client, needs_of(client), now)
     asks = sorted((chance.uniform(0, spread), next(ties), client) for client in clients)
     chunks, busy = Counter(), Counter()
     while now < seconds:
         while asks and asks[0][0] <= now:
             at, _, client = heapq.heappop(asks)
             assert scheduler.admission.claim(client, at)
-            scheduler.add(Job(client, None, 3, 20, at, client.deadline(at)))
+            scheduler.add(Job(client, None, client.engine, 3, 20, at, client.deadline(at)))
         batch, refused = scheduler.take(now), scheduler.turn_away(now)
         ends = now + scheduler.seconds_for(batch) if batch else now
         for jobs, counter, at in ((refused, busy, now), (batch, chunks, ends)):

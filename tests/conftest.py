@@ -8,6 +8,7 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,10 +19,12 @@ from safetensors.torch import load_file, save_file
 from pi0_client.control import pace
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_server.access.access import Access
-from pi0_server.policies.loading import load_policy
+from pi0_server.catalog import catalog, updater
+from pi0_server.policies.loading import CheckpointLoader, load_policy
 from pi0_server.server import Server
 from pi0_server.settings import Settings
 from testkit import reference
+from testkit.policies_file import PoliciesFile
 from testkit.server_process import http_get
 from testkit.waiting import wait_until
 
@@ -106,10 +109,10 @@ def serve():
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
 
-    async def start(load, port, access, recorder):
-        server = Server(access, recorder)
+    async def start(settings, loader, port, access, recorder):
+        server = Server(settings, access, recorder)
         await server.listen("127.0.0.1", port, 0, 0)
-        server.task = asyncio.create_task(server.run(load))
+        server.task = asyncio.create_task(server.run(lambda: loader))
         return server
 
     async def stop(server):
@@ -117,14 +120,21 @@ def serve():
         await asyncio.wait([server.task])
 
     @contextlib.contextmanager
-    def serving(policy, port=0, access=None, recorder=None):
-        load = policy if callable(policy) else lambda: policy
+    def serving(policy=None, port=0, access=None, recorder=None, loader=None, **settings):
+        """`policy` may be a function that loads it. With none, `settings` say what to load."""
+        if policy:
+            settings["checkpoint"] = "given"
+            loader = SimpleNamespace(start=lambda _: policy() if callable(policy) else policy)
+        settings, loader = Settings(device="cpu", **settings), loader or CheckpointLoader("cpu")
         server = asyncio.run_coroutine_threadsafe(
-            start(load, port, access or Access(), recorder), loop
+            start(settings, loader, port, access or Access(), recorder), loop
         ).result()
         try:
             if not callable(policy):
-                wait_until(lambda: http_get(f"{server.metrics_url}/readyz")[0] == 200)
+                readyz = f"{server.metrics_url}/readyz"
+                wait_until(lambda: server.task.done() or http_get(readyz)[0] == 200)
+                if server.task.done():
+                    server.task.result()
             yield server
         finally:
             asyncio.run_coroutine_threadsafe(stop(server), loop).result()
@@ -138,6 +148,14 @@ def serve():
 def server(serve, policy):
     with serve(policy) as running:
         yield running
+
+
+@pytest.fixture
+def policies(tmp_path, monkeypatch):
+    """A file for `serve(policies=policies.path)`, whose changes the server sees quickly."""
+    monkeypatch.setattr(updater, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(catalog, "CONNECT_SECONDS", 0.2)
+    return PoliciesFile(tmp_path / "policies.json")
 
 
 class HeldEngine:

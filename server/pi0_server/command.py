@@ -14,9 +14,9 @@ from pydantic_settings import SettingsError
 from pi0_model.errors import SetupError
 from pi0_server.access.access import read_access
 from pi0_server.monitoring import logs
-from pi0_server.policies.policy import Policy
-from pi0_server.server import serve
-from pi0_server.settings import Settings
+from pi0_server.policies.loader import Loader
+from pi0_server.server import read_entries, serve
+from pi0_server.settings import Settings, flag_for
 from pi0_server.slips import find_slips
 
 log = logging.getLogger(__name__)
@@ -32,24 +32,23 @@ def run() -> NoReturn:
         shown = re.sub(r"(?<==)\S+|(?<= )[^-\s]\S*", "...", typed)  # it may be a secret
         _exit(2, f"{problem}{unknown}{shown} (see --help)")
     except ValidationError as error:
-        problems = (f"--{str(e['loc'][0]).replace('_', '-')}: {e['msg']}" for e in error.errors())
+        problems = (
+            ": ".join([*map(flag_for, map(str, e["loc"])), e["msg"].removeprefix("Value error, ")])
+            for e in error.errors()
+        )
         _exit(2, f"{'; '.join(problems)} (see --help)")
     # Huge pages for torch's large CPU tensors, which otherwise spend seconds in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logs.configure(settings.log_format, settings.log_level)
     try:
         if settings.check:
-            from pi0_server.policies.report import check_checkpoint
-
             read_access(settings)
-            print(check_checkpoint(settings))
+            _check(settings)
         else:
-            uvloop.run(serve(partial(_load, settings), settings))
+            uvloop.run(serve(partial(_new_loader, settings), settings))
     except Exception as error:
         log.debug("the cause of the exit", exc_info=True)
-        message = (
-            str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
-        )
+        message = logs.describe_error(error)
         if settings.log_format == "json":
             log.critical("%s", message)
         _exit(1, None if settings.log_format == "json" else message)
@@ -58,12 +57,32 @@ def run() -> NoReturn:
     _exit(0)
 
 
-def _load(settings: Settings) -> Policy:
-    from pi0_server.policies.loading import (
-        load_or_restart,  # torch takes seconds: let the probes answer first
-    )
+def _new_loader(settings: Settings) -> Loader:
+    # torch takes seconds to import: let the probes answer first.
+    from pi0_server.policies.loading import CheckpointLoader
 
-    return load_or_restart(settings)
+    return CheckpointLoader(settings.device)
+
+
+def _check(settings: Settings) -> None:
+    """A checkpoint that fails does not hide what is wrong with the others."""
+    from pi0_server.policies.report import check_checkpoint
+
+    if not settings.policies:
+        return print(check_checkpoint(settings))
+    problems = []
+    for name, entry in read_entries(settings).items():
+        titles = (
+            f"the policy {name!r}",
+            f"the canary of {name!r} ({100 * entry.share:g}% of robots)",
+        )
+        for title, source in zip(titles, entry.sources, strict=False):
+            try:
+                print(f"== {title} ==\n\n{check_checkpoint(source.located())}\n", flush=True)
+            except Exception as error:
+                problems.append(f"{title}: {logs.describe_error(error)}")
+    if problems:
+        raise SetupError("; ".join(problems))
 
 
 def _exit(status: int, message: str | None = None) -> NoReturn:

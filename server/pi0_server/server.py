@@ -16,13 +16,16 @@ from pi0_client.recording.recorder import Recorder
 from pi0_model.errors import SetupError
 from pi0_server.access.access import Access, read_access
 from pi0_server.batching.dispatcher import Dispatcher
+from pi0_server.catalog.catalog import Catalog
+from pi0_server.catalog.file import Entry, Source, read_policies
+from pi0_server.catalog.updater import Updater
 from pi0_server.endpoints.grpc_calls import GrpcConnection
 from pi0_server.endpoints.listener import Connection, Listener
 from pi0_server.endpoints.openpi_port import OpenpiEndpoint
 from pi0_server.endpoints.probes import Probes
 from pi0_server.endpoints.service import PolicyService
 from pi0_server.monitoring.metrics import Metrics
-from pi0_server.policies.policy import Policy
+from pi0_server.policies.loader import Loader
 from pi0_server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,12 +34,14 @@ _GRACE_SECONDS = 1.0
 
 
 class Server:
-    """The ports answer from `listen` on, and say "not ready" until `run` has its policy."""
+    """The ports answer from `listen` on, and say "not ready" until `run` has its policies."""
 
-    def __init__(self, access: Access, recorder: Recorder | None = None) -> None:
-        self._access, self._recorder = access, recorder
+    def __init__(self, settings: Settings, access: Access, recorder: Recorder | None) -> None:
+        self._settings, self._access, self._recorder = settings, access, recorder
         self._metrics = Metrics()
-        self._service = PolicyService(self._metrics, access, recorder)
+        self._catalog = Catalog(self._metrics.policies, settings.keep_old_seconds)
+        self._catalog.wanted = read_entries(settings)
+        self._service = PolicyService(self._metrics, access, self._catalog, recorder)
         self._probes = Probes(self._metrics.registry)
         self._listeners: list[Listener] = []
 
@@ -68,30 +73,41 @@ class Server:
             log.info("openpi's protocol is at %s", self.openpi_url)
         log.info("listening on %s, with metrics and probes at %s", self.address, self.metrics_url)
 
-    async def run(self, load: Callable[[], Policy]) -> None:
+    async def run(self, new_loader: Callable[[], Loader]) -> None:
         """Serve until cancelled, or until the device fails."""
         started = time.monotonic()
         # One thread owns compilation, graph capture and replay.
         engine_thread = ThreadPoolExecutor(1, "engine")
+        dispatcher = Dispatcher(engine_thread, self._metrics.engine_seconds.inc)
         following = asyncio.create_task(self._service.follow_tokens())
+        tasks = [dispatcher.failure]
         try:
-            policy = await asyncio.wrap_future(engine_thread.submit(load))
+            loader = await asyncio.wrap_future(engine_thread.submit(new_loader))
+            updater = Updater(
+                self._catalog, loader, dispatcher, self._metrics, self._service.review_streams
+            )
+            await updater.load_first(engine_thread)
             gc.freeze()  # or a full collection would walk torch's objects in mid-request
             _keep_freed_memory()
-            dispatcher = Dispatcher(policy.engine, engine_thread, self._metrics.engine_seconds.inc)
-            self._service.open(policy, dispatcher)
+            if self._settings.policies:
+                tasks += map(
+                    asyncio.create_task, updater.jobs(partial(read_entries, self._settings))
+                )
+            self._service.open(dispatcher)
             self._set_ready(True)
             log.info("ready on %s after %.1f s", self.address, time.monotonic() - started)
-            await dispatcher.failure
+            await asyncio.gather(*tasks)
         except Exception:
             self._probes.passing["/healthz"] = False
             raise
         finally:
-            following.cancel()
+            for task in (following, *tasks):
+                task.cancel()
             self._set_ready(False)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._service.stop(), _GRACE_SECONDS)
             await asyncio.gather(*(listener.close() for listener in self._listeners))
+            dispatcher.close()
             engine_thread.shutdown(wait=False)
             if self._recorder:
                 await asyncio.to_thread(self._recorder.close)
@@ -109,6 +125,12 @@ class Server:
         self._service.standard.set_serving(ready)
 
 
+def read_entries(settings: Settings) -> dict[str, Entry]:
+    if settings.policies:
+        return read_policies(settings.policies, settings)
+    return {settings.policy_name: Entry(Source(settings))}
+
+
 def _keep_freed_memory() -> None:
     """glibc returns each message's buffers to the kernel, and the next one pays in page faults,
     until a larger block has been freed. From then on it keeps twice that size (see mallopt(3))."""
@@ -124,11 +146,12 @@ def _start_recorder(settings: Settings) -> Recorder | None:
         raise SetupError(f"--record: {error}") from None
 
 
-async def serve(load: Callable[[], Policy], settings: Settings) -> None:
+async def serve(new_loader: Callable[[], Loader], settings: Settings) -> None:
     """Until SIGINT, or SIGTERM and the drain that follows it."""
-    server, terminated = Server(read_access(settings), _start_recorder(settings)), asyncio.Event()
+    server = Server(settings, read_access(settings), _start_recorder(settings))
+    terminated = asyncio.Event()
     await server.listen(settings.host, settings.port, settings.metrics_port, settings.openpi_port)
-    running = asyncio.create_task(server.run(load))
+    running = asyncio.create_task(server.run(new_loader))
 
     async def drain_then_stop() -> None:
         await terminated.wait()

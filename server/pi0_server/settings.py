@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from pi0_client.recording.recorder import DEFAULT_MEGABYTES
-from pi0_server.policies.settings import PolicySettings
+from pi0_server.policies.settings import OF_ONE_CHECKPOINT, PolicySettings, read_policy_name
 
 
 def is_from_kubernetes(name: str, value: str) -> bool:
@@ -19,9 +19,10 @@ def is_from_kubernetes(name: str, value: str) -> bool:
 
 
 class Settings(BaseSettings, PolicySettings):
-    """Serve a π0, π0.5 or π0-FAST checkpoint over gRPC.
+    """Serve π0, π0.5 and π0-FAST checkpoints over gRPC.
 
     Each flag is also an environment variable, such as PI0_METRICS_PORT. A flag wins.
+    --version prints the version and exits.
     """
 
     model_config = SettingsConfigDict(
@@ -34,7 +35,14 @@ class Settings(BaseSettings, PolicySettings):
         cli_exit_on_error=False,
     )
 
-    check: bool = Field(False, description="Read the checkpoint, print its recipe and exit.")
+    policy_name: str = Field("", description="What robots may call the policy of --checkpoint.")
+    policies: Path | None = Field(
+        None, description="In place of --checkpoint: a JSON file of named ones. Changes apply live."
+    )
+    keep_old_seconds: float = Field(
+        600, ge=0, description="How long robots may keep a checkpoint that --policies has lost."
+    )
+    check: bool = Field(False, description="Read each checkpoint, print its recipe and exit.")
 
     host: str = Field("127.0.0.1", description="The address that all ports listen on.")
     port: int = Field(50051, ge=0, le=65535, description="gRPC. 0 takes a free port.")
@@ -80,3 +88,24 @@ class Settings(BaseSettings, PolicySettings):
             for name, value in stripped.items()
             if value != "" and not is_from_kubernetes(name, str(value))
         }
+
+    @field_validator("policy_name")
+    @classmethod
+    def _is_a_name(cls, name: str) -> str:
+        return name and read_policy_name(name)
+
+    @model_validator(mode="after")
+    def _says_what_to_serve(self) -> "Settings":
+        if not (self.checkpoint or self.policies):
+            raise ValueError("give --checkpoint or --policies")
+        keys = ("policy_name", *OF_ONE_CHECKPOINT) if self.policies else ()
+        if flags := [flag_for(key) for key in keys if getattr(self, key) not in (None, "")]:
+            raise ValueError(
+                f"with --policies, {' and '.join(flags)} can be given only in that file, for "
+                "each policy; remove the flag, or its PI0_ variable"
+            )
+        return self
+
+
+def flag_for(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"

@@ -12,7 +12,7 @@ _GUARDS = ("TOKEN_FILE", "OPERATOR_TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CLIE
 _ONLY_ONCE = (
     *("--checkpoint", "--base-checkpoint", "--config", "--recipe", "--norm-stats", "--tokenizer"),
     *("--action-tokenizer", "--token-file", "--tls-cert", "--tls-key", "--tls-client-ca"),
-    "--operator-token-file",
+    *("--operator-token-file", "--policies", "--policy-name"),
 )
 
 

@@ -1,27 +1,18 @@
 """Which robots have a reservation, and what it entitles them to. Pure logic, in seconds."""
 
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
-Cost = Callable[[int, int, int], float]  # of a batch: its size, cameras and text tokens
+from pi0_server.batching import capacity
+from pi0_server.batching.capacity import HEADROOM, Needs
 
 BURST = 3  # requests that a robot may send at once, as after a reset or a dropped chunk
 UNUSED_SECONDS = 10.0
 SLACK_SHARE = 0.8  # other work may delay a robot's chunk up to this share of its deadline
-_HEADROOM = 0.9  # for the network and the host's own work
 _REFILL = 1.05  # faster than the rate, or a robot that kept to it would never regain its burst
 _STREAMS_PER_ID = 4  # a live one, and dead ones that have not timed out yet
-
-
-@dataclass(frozen=True)
-class Needs:
-    rate: float  # requests a second
-    deadline: float
-    cameras: int
-    tokens: int
-    robot_id: str = ""
 
 
 @dataclass
@@ -32,15 +23,18 @@ class _Reservation:
     expires_at: float = math.inf
     next_turn: float = -math.inf  # when its next request would come, if all had kept to its rate
 
+    def next_needed_by(self, now: float) -> float:
+        return max(now, self.asked_at + 1 / self.needs.rate) + SLACK_SHARE * self.needs.deadline
+
 
 class Admission:
-    def __init__(self, cost: Cost, max_batch: int) -> None:
-        self._cost = cost
-        self._max_batch = max_batch
+    """One rule covers the device, whichever engine each robot uses."""
+
+    def __init__(self) -> None:
         self._declared: dict[Hashable, _Reservation] = {}
         self._held: dict[Hashable, _Reservation] = {}  # less those that expired or were taken over
         self._next_expiry = math.inf
-        self._serving_times: list[float] | None = None  # for `_held`, once they are needed
+        self._serving_times: capacity.ServingTimes | None = None  # for `_held`, once needed
         self.shortest_deadline = math.inf  # of the robots that time is held back for
 
     @property
@@ -53,7 +47,7 @@ class Admission:
         twins = [r for r, old in self._declared.items() if old.needs.robot_id == needs.robot_id]
         takes_over = needs.robot_id and len(twins) < _STREAMS_PER_ID
         replaced = next((r for r in reversed(twins) if takes_over and r in self._held), None)
-        reservation = _Reservation(needs, self._can_be_on_time(needs))
+        reservation = _Reservation(needs, needs.can_be_on_time)
         if replaced is not None:  # joining again does not refill the burst
             reservation.next_turn = self._held[replaced].next_turn
         return self._hold(robot, reservation, now, replaced)
@@ -103,35 +97,39 @@ class Admission:
     def promised_by(self, robot: Hashable, arrived: float) -> float:
         """What admission counted on. A request of a burst is promised no sooner than its turn."""
         reservation = self._declared[robot]
-        return max(arrived, reservation.next_turn) + _HEADROOM * reservation.needs.deadline
+        return max(arrived, reservation.next_turn) + HEADROOM * reservation.needs.deadline
 
     def spend(self, robot: Hashable, arrived: float) -> None:
         reservation = self._declared[robot]
         period = 1 / (_REFILL * reservation.needs.rate)
         reservation.next_turn = max(arrived, reservation.next_turn) + period
 
-    def slack_ends(self, now: float, but_for: Hashable = None) -> float:
-        """When the engine must be free again, for the requests that robots are yet to send."""
+    def slack_ends(
+        self, now: float, but_for: Hashable = None, waiting: Mapping[Hashable, float] = {}
+    ) -> float:
+        """When the device must be free again, for the requests that robots are yet to send.
+
+        `waiting` has the moments by which those that have come already must be answered.
+        """
         if not self.holds_time_back:
             return math.inf
         if self._serving_times is None:
-            self._serving_times = self._times_to_serve([r.needs for r in self._held.values()])
-        needed_by = sorted(
-            max(now, held.asked_at + 1 / held.needs.rate) + SLACK_SHARE * held.needs.deadline
+            self._serving_times = capacity.serving_times(r.needs for r in self._held.values())
+        requests = (
+            (waiting.get(robot, held.next_needed_by(now)), held.needs.engine)
             for robot, held in self._held.items()
             if robot != but_for
         )
-        starts = (by - self._serving_times[count] for count, by in enumerate(needed_by, 1))
-        return min(starts, default=math.inf)
+        return capacity.latest_start(requests, self._serving_times)
 
     def occupancy(self, usual: Needs, most: int, now: float) -> tuple[int, int]:
         """The places taken, and how many more like the busiest (or `usual`) fit. Any thread."""
-        rivals = self._rivals(self._can_be_on_time(usual)).values()
+        rivals = self._rivals(usual.can_be_on_time).values()
         robots = [held.needs for held in rivals if held.expires_at > now]
-        another = max(robots, key=lambda needs: needs.rate, default=usual)
+        another = max(robots, key=lambda needs: needs.load, default=usual)
 
         def is_too_many(more: int) -> bool:
-            return not self._fits(robots + [another] * more)
+            return not capacity.fits(robots + [another] * more)
 
         limit = next((2**i for i in range(most.bit_length()) if is_too_many(2**i)), most + 1)
         return len(robots), max(bisect_left(range(1, limit), True, key=is_too_many), not robots)
@@ -141,7 +139,7 @@ class Admission:
     ) -> bool:
         others = self._rivals(reservation.can_be_on_time)
         others.pop(replaced, None)
-        if others and not self._fits([*(r.needs for r in others.values()), reservation.needs]):
+        if others and not capacity.fits([*(r.needs for r in others.values()), reservation.needs]):
             return False
         self._declared[robot], self._held = reservation, others | {robot: reservation}
         self._prolong(reservation, now)
@@ -155,7 +153,7 @@ class Admission:
 
     def _prolong(self, reservation: _Reservation, now: float) -> None:
         needs = reservation.needs
-        usual_gap = max(min(1 / needs.rate, 30), self._cost(1, needs.cameras, needs.tokens))
+        usual_gap = max(min(1 / needs.rate, 30), needs.seconds_alone)
         reservation.expires_at = now + UNUSED_SECONDS + 2 * usual_gap
         self._next_expiry = min(self._next_expiry, reservation.expires_at)
 
@@ -166,30 +164,3 @@ class Admission:
     def _recount(self) -> None:
         deadlines = (r.needs.deadline for r in self._held.values() if r.can_be_on_time)
         self.shortest_deadline, self._serving_times = min(deadlines, default=math.inf), None
-
-    def _can_be_on_time(self, needs: Needs) -> bool:
-        return self._cost(1, needs.cameras, needs.tokens) <= min(needs.deadline, 1 / needs.rate)
-
-    def _times_to_serve(self, robots: list[Needs]) -> list[float]:
-        """At index n, the least time in which n of their requests can be answered."""
-        cameras, tokens = max(n.cameras for n in robots), max(n.tokens for n in robots)
-        sizes = range(1, min(self._max_batch, len(robots)) + 1)
-        cost = {size: self._cost(size, cameras, tokens) for size in sizes}
-        times = [0.0]
-        for count in range(1, len(robots) + 1):
-            times.append(min(cost[s] + times[max(count - s, 0)] for s in sizes))
-        return times
-
-    def _fits(self, robots: list[Needs]) -> bool:
-        to_serve = self._times_to_serve(robots)
-        each = min(to_serve[size] / size for size in range(1, len(to_serve)))
-        if sum(n.rate for n in robots) * each > _HEADROOM:
-            return False
-        # The worst case: all who are this urgent ask at once, just as a batch of the others starts.
-        deadlines = sorted(n.deadline for n in robots)
-        for deadline in set(deadlines):
-            urgent = bisect_right(deadlines, deadline)
-            others = min(len(robots) - urgent, self._max_batch)
-            if to_serve[urgent] + to_serve[others] > _HEADROOM * deadline:
-                return False
-        return True

@@ -1,10 +1,11 @@
-"""Between the event loop and the engine's thread: one batch at a time, back to back."""
+"""Between the event loop and the engine's thread: one batch or slice at a time, back to back."""
 
 import asyncio
 import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -13,13 +14,16 @@ from pi0_model.engine.interface import Result, Runner, StageTimes
 from pi0_model.errors import InferenceError
 from pi0_model.transforms import ModelInput
 from pi0_model.transforms.normalization import Floats
-from pi0_server.batching.admission import Needs
+from pi0_server.batching.capacity import Needs
 from pi0_server.batching.scheduler import Job, Scheduler
+from pi0_server.batching.slices import Slice
 
 log = logging.getLogger(__name__)
 
 HANG_SECONDS = 60.0  # this far past twenty times its cost, a batch will never end
 _PAINTING_LEAD = 0.004  # how long before a batch should end the next one's pixels are laid out
+_NEXT_SLICE_SECONDS = 0.002  # how long a loader gets to offer its next slice
+_SLICE_HANG_SECONDS = 600.0
 
 
 class Superseded(Exception):
@@ -52,11 +56,8 @@ _Batch = list[Job[_Request]]
 class Dispatcher:
     """Call it from the event loop. The engine's thread takes each batch from the queue itself."""
 
-    def __init__(
-        self, engine: Runner, engine_thread: Executor, on_busy: Callable[[float], None]
-    ) -> None:
+    def __init__(self, engine_thread: Executor, on_busy: Callable[[float], None]) -> None:
         self._on_busy = on_busy  # given the device's seconds for each batch
-        self._engine = engine
         self._engine_thread = engine_thread
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[None] = self._loop.create_future()  # of the device, for good
@@ -64,10 +65,15 @@ class Dispatcher:
         self._overdue_at = math.inf
         self._next_try: asyncio.TimerHandle | None = None
 
-        self._queue_lock = threading.Lock()  # for the next three
-        self._scheduler: Scheduler[_Request] = Scheduler(engine.cost, engine.max_batch)
+        # After a batch, slices may go ahead of waiting requests for as long as it took.
+        self._slices_first_until = -math.inf
+        self._slice_offered = threading.Event()
+
+        self._queue_lock = threading.Lock()  # for the rest
+        self._scheduler: Scheduler[_Request] = Scheduler()
         self._admission = self._scheduler.admission
-        self._engine_is_awake = False
+        self._slices: deque[Slice] = deque()
+        self._engine_is_awake = self._is_closed = False
 
     @property
     def is_stuck(self) -> bool:
@@ -97,10 +103,13 @@ class Dispatcher:
         """From any thread."""
         return self._admission.occupancy(usual, most, time.monotonic())
 
-    def submit(self, robot: Hashable, item: ModelInput, deadline: float) -> asyncio.Future[Outcome]:
+    def submit(
+        self, robot: Hashable, engine: Runner, item: ModelInput, deadline: float
+    ) -> asyncio.Future[Outcome]:
         """The future may raise Superseded, Busy or InferenceError."""
         request = _Request(item, self._loop.create_future())
-        job = Job(robot, request, len(item.images), len(item.tokens), time.monotonic(), deadline)
+        shape = len(item.images), len(item.tokens)
+        job = Job(robot, request, engine, *shape, time.monotonic(), deadline)
         with self._queue_lock:
             older = self._scheduler.add(job)
         self._wake_engine()
@@ -113,53 +122,104 @@ class Dispatcher:
             self._scheduler.remove(robot)
             self._admission.leave(robot)
 
+    def run_in_slack(self, work: Callable[[], None], seconds: float) -> None:
+        """From any other thread. It blocks until the engine's thread has had `seconds` to spare."""
+        waiting = Slice(work, seconds, time.monotonic())
+        with self._queue_lock:
+            if self._is_closed:
+                raise RuntimeError("the server is stopping")
+            self._slices.append(waiting)
+            self._slice_offered.set()
+        self._wake_engine()
+        waiting.outcome.result()
+
+    def close(self) -> None:
+        """Let go of the threads that wait for a slice."""
+        with self._queue_lock:
+            self._is_closed = True
+            while self._slices:
+                self._slices.pop().outcome.cancel()
+
     def _wake_engine(self) -> None:
         with self._queue_lock:
             was_awake, self._engine_is_awake = self._engine_is_awake, True
-        if not was_awake:
-            self._engine_thread.submit(self._run_batches)
+        if not (was_awake or self._is_closed):
+            self._engine_thread.submit(self._work)
 
     def _wake_engine_at(self, moment: float) -> None:
         if self._next_try:
             self._next_try.cancel()
         self._next_try = self._loop.call_later(moment - time.monotonic(), self._wake_engine)
 
-    def _run_batches(self) -> None:
+    def _work(self) -> None:
         """On the engine's thread, until nothing in the queue may run."""
-        on_loop = self._loop.call_soon_threadsafe
-        while batch := self._take_batch():
-            started, result = time.monotonic(), None
-            on_loop(self._watch, started, self._scheduler.seconds_for(batch))
-            try:
-                result = self._engine.run([job.payload.item for job in batch])
-            except Exception:
-                log.exception("the engine failed on a batch of %d", len(batch))
-            on_loop(self._deliver, batch, started, result)
-            if result is None:
-                try:
-                    self._engine.check_device()
-                except Exception as error:
-                    on_loop(self._fail, error)
-                    return  # still counted as awake, so nothing runs again
+        while work := self._take_work():
+            if isinstance(work, Slice):
+                self._run_slice(work)
+            elif not self._run_batch(work):
+                return  # still counted as awake, so nothing runs again
 
-    def _take_batch(self) -> _Batch:
+    def _take_work(self) -> _Batch | Slice:
         on_loop, scheduler = self._loop.call_soon_threadsafe, self._scheduler
         with self._queue_lock:
             now = time.monotonic()
-            batch = scheduler.take(now)
+            slices, work = self._slices, _Batch()
+            slice_may_run = slices and slices[0].may_run(scheduler.slack_seconds(now), now)
+            if not (slice_may_run and now < self._slices_first_until):
+                work = scheduler.take(now)
             if turned_away := scheduler.turn_away(now):
                 on_loop(_refuse, turned_away, Busy)
-            if not batch and len(scheduler):
+            if slice_may_run and not work:
+                self._slice_offered.clear()
+                return slices.popleft()
+            if not work and (len(scheduler) or slices):
                 on_loop(self._wake_engine_at, scheduler.next_chance(now))
-            self._engine_is_awake = bool(batch)
-        return batch
+            self._engine_is_awake = bool(work)
+        return work
 
-    def _watch(self, started: float, cost: float) -> None:
+    def _run_slice(self, work: Slice) -> None:
+        on_loop = self._loop.call_soon_threadsafe
+        on_loop(self._watch, time.monotonic(), work.seconds, _SLICE_HANG_SECONDS)
+        work.run()
+        on_loop(self._stop_watching)
+        if time.monotonic() < self._slices_first_until:
+            self._slice_offered.wait(_NEXT_SLICE_SECONDS)
+
+    def _run_batch(self, batch: _Batch) -> bool:
+        """Return whether the device still works."""
+        on_loop, engine = self._loop.call_soon_threadsafe, batch[0].engine
+        started, result = time.monotonic(), None
+        on_loop(self._watch_batch, started, self._scheduler.seconds_for(batch))
+        try:
+            result = engine.run([job.payload.item for job in batch])
+        except Exception:
+            log.exception("the engine failed on a batch of %d", len(batch))
+        on_loop(self._deliver, batch, started, result)
+        ended = time.monotonic()
+        self._slices_first_until = ended + max(ended - started, _NEXT_SLICE_SECONDS)
+        if result is None:
+            try:
+                engine.check_device()
+            except Exception as error:
+                on_loop(self._fail, error)
+                return False
+        return True
+
+    def _watch(self, started: float, cost: float, hang_seconds: float) -> None:
         self._overdue_at = started + 1.5 * cost + 0.05
-        later, hung = self._loop.call_later, RuntimeError("the engine has hung")
-        self._timers = [later(20 * cost + HANG_SECONDS, self._fail, hung)]
+        hung = RuntimeError("the engine has hung")
+        self._timers = [self._loop.call_later(20 * cost + hang_seconds, self._fail, hung)]
+
+    def _watch_batch(self, started: float, cost: float) -> None:
+        self._watch(started, cost, HANG_SECONDS)
         if cost > _PAINTING_LEAD:
-            self._timers.append(later(cost - _PAINTING_LEAD, self._paint_next_batch))
+            painting = self._loop.call_later(cost - _PAINTING_LEAD, self._paint_next_batch)
+            self._timers.append(painting)
+
+    def _stop_watching(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+        self._overdue_at = math.inf
 
     def _paint_next_batch(self) -> None:
         """Only a guess, so a more urgent request or a newer observation can still get ahead."""
@@ -168,12 +228,10 @@ class Dispatcher:
             batch = self._scheduler.peek(then)
         if batch:
             items = [job.payload.item for job in batch]
-            self._loop.run_in_executor(None, self._engine.prefetch, items)
+            self._loop.run_in_executor(None, batch[0].engine.prefetch, items)
 
     def _deliver(self, batch: _Batch, started: float, result: Result | None) -> None:
-        while self._timers:
-            self._timers.pop().cancel()
-        self._overdue_at = math.inf
+        self._stop_watching()
         if result is not None:
             self._on_busy(sum(result.times) / 1e3)
         for row, job in enumerate(batch):

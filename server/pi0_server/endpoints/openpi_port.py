@@ -2,6 +2,7 @@
 
 import asyncio
 from http import HTTPStatus
+from urllib.parse import parse_qs, unquote
 
 from grpc import StatusCode
 from websockets import CloseCode, Request
@@ -9,12 +10,16 @@ from websockets import CloseCode, Request
 from pi0_proto import policy_pb2 as pb
 from pi0_server.endpoints import openpi_messages
 from pi0_server.endpoints.budget import Loan
+from pi0_server.endpoints.caller import Caller
 from pi0_server.endpoints.limits import EndStream
 from pi0_server.endpoints.service import PolicyService
-from pi0_server.endpoints.stream import Caller
 from pi0_server.endpoints.websocket import WebSocket
 from pi0_server.policies.inputs import Incoming
 from pi0_server.policies.policy import MAX_STREAMS
+from pi0_server.policies.version import Version
+
+_LONGEST_CLOSE_REASON = 123  # bytes, in a websocket
+_FINAL = (StatusCode.UNAUTHENTICATED, StatusCode.NOT_FOUND)  # trying again would not help
 
 
 class OpenpiEndpoint:
@@ -29,11 +34,17 @@ class OpenpiEndpoint:
         try:
             if (caller := self._answer_http(socket, request)) and socket.accept(request):
                 await self._wait_for_the_policy()
-                await self._converse(socket, caller)
+                choice = _choice_in(request.path)
+                version = self._service.choose(choice)
+                choice.policy = version.name  # or a second policy would strand it at a reset
+                recipe = version.policy.transforms.recipe
+                greeting = [openpi_messages.pack(recipe.openpi_metadata or {})]
+                while True:
+                    await self._converse(socket, caller, choice, version, greeting)
+                    version = self._service.choose(choice)
         except EndStream as end:
-            revoked = end.code == StatusCode.UNAUTHENTICATED
-            code = CloseCode.POLICY_VIOLATION if revoked else CloseCode.TRY_AGAIN_LATER
-            socket.close(code, end.details)
+            code = CloseCode.POLICY_VIOLATION if end.code in _FINAL else CloseCode.TRY_AGAIN_LATER
+            socket.close(code, _shortened(end.details))
         finally:
             socket.close()
 
@@ -41,7 +52,7 @@ class OpenpiEndpoint:
         """Return the caller instead, if it is a robot that may open a websocket."""
         headers = request.headers
         try:
-            if request.path.partition("?")[0] == "/healthz":
+            if request.path.partition("?")[0] == "/healthz" and "Upgrade" not in headers:
                 self._service.available_pipeline()
                 socket.reply_over_http(HTTPStatus.OK, "OK")
             # Any web page may open a websocket to loopback.
@@ -69,13 +80,16 @@ class OpenpiEndpoint:
         finally:
             self._early_robots -= 1
 
-    async def _converse(self, socket: WebSocket, caller: Caller) -> None:
-        transforms = self._service.available_pipeline().policy.transforms
-        greeting = [openpi_messages.pack(transforms.recipe.openpi_metadata or {})]
+    async def _converse(
+        self, socket: WebSocket, caller: Caller, choice: pb.Choice, version: Version,
+        greeting: list[bytes],
+    ) -> None:  # fmt: skip
+        """It returns when the robot resets, if its next episode belongs to another version."""
+        transforms = version.policy.transforms
         answered = asyncio.Event()
         answered.set()
 
-        async def read(loan: Loan) -> bytes | bytearray:
+        async def read(loan: Loan) -> bytes | bytearray | None:
             """One at a time: replies carry no id, so they must keep their order."""
             if greeting:  # only now is it certain that the stream has a place
                 await socket.write(greeting.pop())
@@ -87,6 +101,8 @@ class OpenpiEndpoint:
                     return message
                 for reply in replies:
                     await socket.write(reply)
+                if self._service.choose(choice) is not version:
+                    return None
 
         def parse(message: bytes | bytearray) -> Incoming:
             return openpi_messages.read_observation(message, transforms)
@@ -98,4 +114,17 @@ class OpenpiEndpoint:
             )
             answered.set()
 
-        await self._service.serve_stream(caller, read, write, parse)
+        await self._service.serve_stream(caller, read, write, parse, version)
+
+
+def _choice_in(target: str) -> pb.Choice:
+    """From /POLICY?robot=NAME."""
+    path, _, query = target.partition("?")
+    robot = parse_qs(query).get("robot", [""])[0]
+    return pb.Choice(policy=unquote(path.strip("/")), robot=robot)
+
+
+def _shortened(reason: str) -> str:
+    if len(text := reason.encode()) <= _LONGEST_CLOSE_REASON:
+        return reason
+    return text[: _LONGEST_CLOSE_REASON - 3].decode(errors="ignore") + "..."

@@ -10,6 +10,7 @@ from grpc import StatusCode
 from pi0_client.wire.names import LONGEST_HOLD_REASON, read_robot_name
 from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
+from pi0_server.catalog.catalog import Catalog
 from pi0_server.endpoints.grpc_calls import Call, Handler
 from pi0_server.endpoints.limits import EndStream
 from pi0_server.endpoints.stream import RobotStream
@@ -23,10 +24,11 @@ OPERATOR_SERVICE: str = pb.DESCRIPTOR.services_by_name["OperatorService"].full_n
 
 class OperatorService:
     def __init__(
-        self, access: Access, metrics: Metrics, roster: Roster, streams: Collection[RobotStream]
-    ) -> None:
+        self, access: Access, metrics: Metrics, roster: Roster, catalog: Catalog,
+        streams: Collection[RobotStream],
+    ) -> None:  # fmt: skip
         self._access, self._metrics, self._roster, self._streams = access, metrics, roster, streams
-        self.description = pb.DescribeResponse()  # until the policy has loaded
+        self._catalog = catalog
 
     def route(self, method: str, peer: str, authorization: str | None) -> Handler:
         if (operator := self._access.operator(authorization)) is None:
@@ -71,8 +73,13 @@ class OperatorService:
         return "all robots" if name is None else repr(name)
 
     def _robot_list(self) -> pb.RobotList:
+        versions = self._catalog.versions
+        current = [version.policy.description for version in versions if version.role == "current"]
+        only = current[0] if len(current) == 1 else pb.DescribeResponse()
         return pb.RobotList(
             robots=self._roster.entries(time.monotonic()),
-            policy=self.description.policy,
-            fingerprint=self.description.fingerprint,
+            policy=only.policy,
+            fingerprint=only.fingerprint,
+            checkpoints=[version.entry() for version in versions],
+            problems=self._catalog.problems,
         )

@@ -9,25 +9,32 @@ import grpc
 from pi0_client.recording.recorder import Recorder
 from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
-from pi0_server.batching.admission import Needs
 from pi0_server.batching.dispatcher import Dispatcher
+from pi0_server.catalog.catalog import Catalog
+from pi0_server.endpoints import gauges
 from pi0_server.endpoints.budget import Budget
+from pi0_server.endpoints.caller import Caller
 from pi0_server.endpoints.grpc_calls import Call, Handler
 from pi0_server.endpoints.limits import EndStream
+from pi0_server.endpoints.member import choose_version
 from pi0_server.endpoints.operator import OPERATOR_SERVICE, OperatorService
 from pi0_server.endpoints.standard_services import StandardServices
-from pi0_server.endpoints.stream import Caller, Parse, Read, RobotStream, Write, parse_protobuf
+from pi0_server.endpoints.stream import Parse, Read, RobotStream, Write, parse_protobuf
 from pi0_server.fleet.roster import Roster
 from pi0_server.monitoring.metrics import Metrics
 from pi0_server.monitoring.robots import RobotMetrics
 from pi0_server.policies.pipeline import Pipeline
-from pi0_server.policies.policy import MAX_STREAMS, Policy
+from pi0_server.policies.policy import MAX_STREAMS
+from pi0_server.policies.version import Version
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 
 
 class PolicyService:
-    def __init__(self, metrics: Metrics, access: Access, recorder: Recorder | None) -> None:
+    def __init__(
+        self, metrics: Metrics, access: Access, catalog: Catalog, recorder: Recorder | None
+    ) -> None:
+        self._catalog = catalog
         self._metrics, self._access, self._recorder = metrics, access, recorder
         self._pipeline: Pipeline | None = None
         self._streams: set[RobotStream] = set()
@@ -35,7 +42,8 @@ class PolicyService:
         self.opened = asyncio.Event()
         self.standard = StandardServices(SERVICE_NAME, OPERATOR_SERVICE)
         self._roster = roster = Roster()
-        self._operator = OperatorService(access, metrics, roster, self._streams)
+        self._operator = OperatorService(access, metrics, roster, catalog, self._streams)
+        gauges.show_catalog(metrics, catalog)
         metrics.registry.register(RobotMetrics(lambda: roster.entries(time.monotonic())))
         self._budget = budget = Budget()
         metrics.dropped_records.set_function(lambda: recorder.dropped if recorder else 0)
@@ -47,30 +55,23 @@ class PolicyService:
             lambda: sum(len(tokens.problems) for tokens in access.token_files)
         )
 
-    def open(self, policy: Policy, dispatcher: Dispatcher) -> None:
-        pipeline = self._pipeline = Pipeline(policy, dispatcher, self._metrics)
-        metrics, recipe = self._metrics, policy.transforms.recipe
-        half_chunk = recipe.action_horizon / 2 / (recipe.control_hz or 50)  # Controller's default
-        cameras = len(recipe.model_cameras) + len(recipe.black_slots)
-        usual = Needs(1 / half_chunk, half_chunk, cameras, recipe.max_prompt_tokens // 2)
-
-        def load() -> float:
-            robots, spare = dispatcher.occupancy(usual, MAX_STREAMS)
-            return robots / (robots + spare)
-
-        metrics.robots.set_function(
+    def open(self, dispatcher: Dispatcher) -> None:
+        pipeline = self._pipeline = Pipeline(dispatcher, self._metrics)
+        self._metrics.robots.set_function(
             lambda: len(pipeline.joined) - self._roster.count_cut_off_streams(time.monotonic())
         )
-        metrics.spare_robots.set_function(
-            lambda: 0 if self._draining else dispatcher.occupancy(usual, MAX_STREAMS)[1]
-        )
-        metrics.robot_load.set_function(load)
-        metrics.device_memory.set_function(policy.device_bytes)
-        labels = ("policy", "fingerprint", "engine")
-        metrics.policy.info({label: getattr(policy.description, label) for label in labels})
-        metrics.engine_fallback.set(policy.fallback is not None)
-        self._operator.description = policy.description
+        gauges.show_places(self._metrics, self._catalog, dispatcher, lambda: self._draining)
         self.opened.set()
+
+    def review_streams(self) -> None:
+        now = time.monotonic()
+        for stream in self._streams:
+            stream.review(now)
+
+    def choose(self, choice: pb.Choice) -> Version:
+        """Raises EndStream."""
+        self.available_pipeline()
+        return choose_version(self._catalog, choice, self._metrics)
 
     async def drain(self) -> None:
         """Returns when the last stream has ended."""
@@ -114,15 +115,23 @@ class PolicyService:
             return self._operator.route(path.removeprefix(prefix), peer, authorization)
         raise EndStream(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
 
-    async def serve_stream(self, caller: Caller, read: Read, write: Write, parse: Parse) -> None:
-        """One robot's requests, from either endpoint. Raises EndStream."""
+    async def serve_stream(
+        self, caller: Caller, read: Read, write: Write, parse: Parse, version: Version | None = None
+    ) -> None:
+        """One robot's requests, from either endpoint. Raises EndStream.
+
+        With no `version`, the first request chooses one.
+        """
         self.identify(caller.peer, caller.authorization)  # it may have waited for the policy
+        pipeline = self.available_pipeline()
         stream = RobotStream(
-            self.available_pipeline(), self._budget, self._roster, self._recorder, caller, parse
+            pipeline, self._catalog, self._budget, self._roster, self._recorder, caller, parse
         )
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
             raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
+        if version:
+            stream.member.take(version)
         self._streams.add(stream)
         try:
             await stream.serve(read, write)
@@ -136,10 +145,10 @@ class PolicyService:
         return self._pipeline
 
     async def _describe(self, call: Call) -> None:
-        await call.read()
-        pipeline = self.available_pipeline()
-        description = pb.DescribeResponse(robots=len(pipeline.joined))
-        description.MergeFrom(pipeline.policy.description)
+        request = pb.DescribeRequest.FromString(bytes(await call.read() or b""))
+        version, robots = self.choose(request.choice), len(self.available_pipeline().joined)
+        description = pb.DescribeResponse(robots=robots, policy_name=version.name)
+        description.MergeFrom(version.policy.description)
         await call.write(description)
 
     async def _infer(self, caller: Caller, call: Call) -> None:

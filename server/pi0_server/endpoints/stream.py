@@ -6,50 +6,36 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from pi0_client.recording.entries import Source
 from pi0_client.recording.recorder import Recorder, Track, make_repeatable
-from pi0_client.wire.names import read_robot_name
 from pi0_model.errors import ObservationError
 from pi0_proto import policy_pb2 as pb
-from pi0_server.access.access import ANONYMOUS
-from pi0_server.batching.admission import Needs
 from pi0_server.batching.dispatcher import NoLongerFits
+from pi0_server.catalog.catalog import Catalog
 from pi0_server.endpoints.budget import Budget, Loan
+from pi0_server.endpoints.caller import Caller
+from pi0_server.endpoints.heartbeat import Heartbeat
 from pi0_server.endpoints.limits import EndStream, RateLimit, check_field_count
+from pi0_server.endpoints.member import Member
 from pi0_server.fleet.roster import Presence, Roster
 from pi0_server.monitoring.logs import RobotLog
 from pi0_server.policies.inputs import Incoming
 from pi0_server.policies.pipeline import Pipeline, Robot
 from pi0_server.policies.policy import MAX_REQUESTS_PER_SECOND
+from pi0_server.policies.version import Version
 
 # Past this many unwritten responses the stream is not read, so a slow reader holds up only itself.
 _MAX_UNWRITTEN = 8
-_HEARTBEAT_SECONDS = 0.04
 _WAS_HELD = "an operator held this robot while its request waited; send a new observation"
 _stream_numbers = itertools.count(1)
 
 Read = Callable[[Loan], Awaitable[bytes | bytearray | None]]  # None after the last message
 Parse = Callable[[bytes | bytearray], Incoming]
 Write = Callable[[pb.InferResponse], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Caller:
-    peer: str
-    holder: str  # its token's name
-    authorization: str | None = field(repr=False)
-    is_operator: bool
-
-    @property
-    def name(self) -> str:
-        """For a robot that gives none. A token with no name is known only by its line."""
-        has_name = self.holder != ANONYMOUS and not self.holder.startswith("line ")
-        return self.holder if has_name else self.peer.rpartition(":")[0].strip("[]")
 
 
 def parse_protobuf(message: bytes | bytearray) -> Incoming:
@@ -62,8 +48,8 @@ def parse_protobuf(message: bytes | bytearray) -> Incoming:
 
 class RobotStream:
     def __init__(
-        self, pipeline: Pipeline, budget: Budget, roster: Roster, recorder: Recorder | None,
-        caller: Caller, parse: Parse,
+        self, pipeline: Pipeline, catalog: Catalog, budget: Budget, roster: Roster,
+        recorder: Recorder | None, caller: Caller, parse: Parse,
     ) -> None:  # fmt: skip
         self._pipeline, self._budget, self.caller, self._parse = pipeline, budget, caller, parse
         self._pool = budget.for_others
@@ -75,9 +61,11 @@ class RobotStream:
         self._outgoing: asyncio.Queue[pb.InferResponse | EndStream | None] = asyncio.Queue()
         self._unwritten = asyncio.Semaphore(_MAX_UNWRITTEN)
         self._unanswered = 0
-        self._heartbeat: asyncio.TimerHandle | None = None
+        self._heartbeat = Heartbeat()
         self._draining = False
         self._roster, self.presence = roster, Presence(caller.name, caller.peer, time.monotonic())
+        self.member = Member(pipeline, catalog, roster, self._robot, self.presence)
+        self._expiry: EndStream | None = None
         self._recorder = recorder
         self._holds = 0  # how many have begun while this stream was open
         self._unanswered_until_resumed: list[int] = []  # the requests' ids
@@ -90,12 +78,9 @@ class RobotStream:
     def _track(self) -> Track | None:
         if self._recorder is None:
             return None
-        hz = self._pipeline.policy.description.control_hz
+        version = self.member.version
+        hz = version.policy.description.control_hz if version else 0
         return Track(self._recorder, Source(self.presence.name, hz))
-
-    @property
-    def _has_joined(self) -> bool:
-        return self._robot in self._pipeline.joined
 
     async def serve(self, read: Read, write: Write) -> None:
         reading = asyncio.create_task(self._read(read))
@@ -108,7 +93,7 @@ class RobotStream:
                     raise response
                 await write(response)
                 if not response.notice:
-                    self._pipeline.metrics.count(response)
+                    self._pipeline.metrics.count(response, self.member.metrics)
                     self._unwritten.release()
             await reading
         finally:
@@ -116,16 +101,8 @@ class RobotStream:
                 reading.exception()  # or asyncio would log how a stream that is over anyway broke
             for task in (reading, *self._answering):
                 task.cancel()
-            self._stop_heartbeat()
-            self._pipeline.dispatcher.leave(self._robot)
-            self._roster.remove(self.presence)
-            if self._has_joined:
-                self._pipeline.joined.remove(self._robot)
-                if self.presence.is_lost:
-                    self._robot.log.write(logging.WARNING, "a robot was cut off")
-                else:
-                    self._robot.log.write(logging.INFO, "a robot left")
-                self._record("disconnect" if self.presence.is_lost else "leave")
+            self._heartbeat.stop()
+            self._leave()
 
     def end(self, reason: EndStream) -> None:
         """Ahead of any response that has not left yet."""
@@ -136,10 +113,24 @@ class RobotStream:
     def drain(self) -> None:
         """A robot that has joined is told to move. Any other stream ends once it is idle."""
         self._draining = True
-        if self._has_joined:
+        if self.member.has_joined:
             self._outgoing.put_nowait(pb.InferResponse(notice=pb.NOTICE_DRAINING))
         elif not self._unanswered:
             self._outgoing.put_nowait(EndStream(grpc.StatusCode.UNAVAILABLE, "it is shutting down"))
+
+    def review(self, now: float) -> None:
+        """Tell the robot of an update, and end the stream if its version's time has run out."""
+        if notice := self.member.notice_of_update():
+            self._outgoing.put_nowait(notice)
+        version = self.member.version
+        if version and now >= version.expires_at and not self._expiry:
+            details = f"the checkpoint {version} was replaced or removed, and its time has run out"
+            self._expiry = EndStream(grpc.StatusCode.FAILED_PRECONDITION, details)
+            self._pipeline.metrics.streams_expired.inc()
+            self._robot.log.write(logging.WARNING, f"ending a stream: {details}")
+        if self._expiry and not self._answering and not self.member.has_left:
+            self._leave()  # now, since a client that reads nothing must not keep the version
+            self._outgoing.put_nowait(self._expiry)
 
     def pass_on_order(self) -> None:
         """An operator has just held or resumed this robot."""
@@ -170,41 +161,52 @@ class RobotStream:
         """Nothing keeps `message` after this. The event is set once its frames are freed too."""
         if message is None:
             return None
+        if self._expiry:
+            return asyncio.Event()  # never set: the stream's end is this message's answer
         arrived, may_read_on, request_id = time.monotonic(), asyncio.Event(), 0
         self._unanswered += 1
-        self._start_heartbeat()
+        if self.member.has_joined:
+            self._heartbeat.start(self._beat)
         self.presence.heard_at = arrived
         try:
             incoming = self._parse(message)
-            request_id = incoming.request.request_id
+            request, request_id = incoming.request, incoming.request.request_id
             self._rate.take(arrived)
-            self._take_report(incoming.request.report)
-            if incoming.request.HasField("status"):
-                self._take_status(incoming.request.status)
-            elif incoming.request.HasField("join"):
-                self._respond(self._join(incoming.request))
-            elif self._hold_reason is not None and not self._is_replay(incoming):
-                self._roster.add(self.presence)
-                self._respond_held(request_id)
+            self._take_report(request.report)
+            if request.HasField("status"):
+                self._take_status(request.status)
+            elif request.HasField("episode"):
+                self.member.count_episode(request.episode)
+                self._respond(pb.InferResponse(request_id=request_id, counted=pb.Counted()))
+            elif request.HasField("join"):
+                self._join(request)
             else:
+                version = self.member.version_for(request)
                 self._roster.add(self.presence)
-                task = asyncio.create_task(
-                    self._answer(incoming, len(message), arrived, may_read_on.set)
-                )
-                self._answering.add(task)
-                task.add_done_callback(self._answering.discard)
-                return may_read_on
+                if self._hold_reason is None or self._is_replay(incoming):
+                    task = asyncio.create_task(
+                        self._answer(incoming, version, len(message), arrived, may_read_on.set)
+                    )
+                    self._answering.add(task)
+                    task.add_done_callback(self._answering.discard)
+                    return may_read_on
+                self._respond_held(request_id)
+        except EndStream as end:
+            self._respond(EndStream(end.code, end.details))  # without the frames that it refers to
         except Exception as error:
             self._respond(self._pipeline.refusal(error, self._robot, request_id))
         may_read_on.set()
         return may_read_on
 
     async def _answer(
-        self, incoming: Incoming, size: int, arrived: float, read_on: Callable[[], None]
-    ) -> None:
+        self, incoming: Incoming, version: Version, size: int, arrived: float,
+        read_on: Callable[[], None],
+    ) -> None:  # fmt: skip
         holds, is_replay, number = self._holds, self._is_replay(incoming), None
         if track := None if is_replay else self._track:
             make_repeatable(incoming.request)
+            served_by = pb.Choice(policy=version.name, fingerprint=version.policy.fingerprint)
+            incoming.request.choice.CopyFrom(served_by)
 
         def on_queued() -> None:  # so its frames are valid
             nonlocal number
@@ -213,7 +215,9 @@ class RobotStream:
             read_on()
 
         try:
-            response = await self._pipeline.answer(incoming, self._robot, arrived, on_queued)
+            response = await self._pipeline.answer(
+                incoming, self._robot, version, arrived, on_queued
+            )
             if not is_replay and (self._holds != holds or self._hold_reason is not None):
                 return self._respond_held(response.request_id)
             self._respond(response)
@@ -222,7 +226,8 @@ class RobotStream:
             elif track:
                 track.event("error", response.error.message)
         except NoLongerFits:
-            self._respond(self._no_room("it is full: this robot's unused place went to another"))
+            details = "it is full: this robot's unused place went to another"
+            self._respond(self.member.no_room(details))
         finally:
             incoming.drop_frames()
             read_on()
@@ -235,7 +240,7 @@ class RobotStream:
             track.event(kind, text)
 
     def _take_report(self, report: pb.Report) -> None:
-        self._pipeline.metrics.add_report(report)
+        self._pipeline.metrics.add_report(report, self.member.metrics)
         if 0 < report.round_trip_ms < math.inf:
             self.presence.round_trip_ms = report.round_trip_ms
 
@@ -247,7 +252,7 @@ class RobotStream:
 
     def _respond_held(self, request_id: int) -> None:
         reason = self._hold_reason
-        if self.presence.sends_status or not self._has_joined:
+        if self.presence.sends_status or not self.member.has_joined:
             error = pb.Error(code=pb.ERROR_CODE_HELD, message=reason or _WAS_HELD)
             self._respond(pb.InferResponse(request_id=request_id, error=error))
         # A controller that knows of no holds would take an error for a fault, and fail over.
@@ -256,49 +261,25 @@ class RobotStream:
         else:
             self._unanswered_until_resumed.append(request_id)
 
-    def _no_room(self, details: str) -> EndStream:
-        self._pipeline.metrics.robots_refused.inc()
-        return EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
-
-    def _join(self, request: pb.InferRequest) -> pb.InferResponse | EndStream:
-        pipeline, join = self._pipeline, request.join
-        recipe = pipeline.policy.transforms.recipe
-        if self._has_joined:
+    def _join(self, request: pb.InferRequest) -> None:
+        if self.member.has_joined:
             raise ObservationError("this stream has joined already")
-        if not all(0 <= value < math.inf for value in (join.requests_per_second, join.deadline_ms)):
-            raise ObservationError("a join's rate and deadline must be finite, and 0 or more")
-        try:
-            name = join.name and read_robot_name(join.name)
-        except ValueError as error:
-            raise ObservationError(str(error)) from None
-        most_cameras = len(recipe.model_cameras)
-        rate = join.requests_per_second
-        needs = Needs(
-            rate,
-            join.deadline_ms / 1e3 or (1 / rate if rate else math.inf),
-            cameras=min(join.cameras or most_cameras, most_cameras) + len(recipe.black_slots),
-            tokens=recipe.max_prompt_tokens // 2,  # until its first request shows
-            robot_id=join.robot_id[:64],
-        )
-        if self._draining or pipeline.dispatcher.is_stuck:
-            details = "it is shutting down" if self._draining else "its engine is stuck"
-            return EndStream(grpc.StatusCode.UNAVAILABLE, details)
-        if rate:
-            if not pipeline.dispatcher.admit(self._robot, needs):
-                return self._no_room("it is full: with one more robot, some would be late")
+        if self._draining:
+            raise EndStream(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
+        joined = self.member.join(request)
+        if request.join.requests_per_second:
             self._pool = self._budget.for_robots
-        pipeline.joined.add(self._robot)
-        presence = self.presence
-        presence.name, presence.id = name or presence.name, needs.robot_id or presence.id
-        presence.sends_status = bool(name)
-        self._roster.add(presence)
         if self._hold_reason is not None:
             self.pass_on_order()
-        self._robot.log.name(name or needs.robot_id or self._robot.log.robot)
-        self._robot.log.write(logging.INFO, "a robot joined")
         self._record("join", self.caller.peer)
-        joined = pb.Joined(fingerprint=pipeline.policy.fingerprint, takes_status=bool(name))
-        return pb.InferResponse(request_id=request.request_id, joined=joined)
+        self._respond(pb.InferResponse(request_id=request.request_id, joined=joined))
+        self.review(time.monotonic())
+
+    def _leave(self) -> None:
+        had_joined = self.member.has_joined
+        self.member.leave()
+        if had_joined:
+            self._record("disconnect" if self.presence.is_lost else "leave")
 
     def _respond(self, response: pb.InferResponse | EndStream | None) -> None:
         self._unanswered -= 1
@@ -307,22 +288,10 @@ class RobotStream:
         else:
             self._outgoing.put_nowait(response)
         if not self._unanswered:
-            self._stop_heartbeat()
-        if self._draining and not self._has_joined:
+            self._heartbeat.stop()
+        if self._draining and not self.member.has_joined:
             self.drain()
 
-    def _start_heartbeat(self) -> None:
-        if self._heartbeat is None and self._has_joined:
-            self._heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
-
-    def _stop_heartbeat(self) -> None:
-        if self._heartbeat:
-            self._heartbeat.cancel()
-            self._heartbeat = None
-
     def _beat(self) -> None:
-        """Lets a robot tell a busy server from a frozen one long before its deadline."""
-        self._heartbeat = None
         if self._outgoing.empty() and not self._pipeline.dispatcher.is_stuck:
             self._outgoing.put_nowait(pb.InferResponse(notice=pb.NOTICE_WORKING))
-        self._start_heartbeat()

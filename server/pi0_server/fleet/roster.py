@@ -20,6 +20,8 @@ class Presence:
     peer: str
     heard_at: float
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    policy_name: str = ""
+    fingerprint: str = ""
     sends_status: bool = False
     status: pb.Status | None = None
     round_trip_ms: float = 0.0
@@ -95,4 +97,6 @@ class Roster:
             starved_share=status.starved_share if status else 0,
             can_confirm=presence.sends_status,
             confirmed=status is not None and status.obeyed_order == presence.orders,
+            policy_name=presence.policy_name,
+            fingerprint=presence.fingerprint,
         )

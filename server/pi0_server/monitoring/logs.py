@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import lru_cache
 
+from pi0_model.errors import SetupError
+
 log = logging.getLogger(__name__)
 
-_FIELDS = ("robot", "request", "peer", "holder", "cause")  # given as `extra`
+_FIELDS = ("robot", "policy", "request", "peer", "holder", "cause")  # given as `extra`
 
 
 class _Text(logging.Formatter):
@@ -63,6 +65,10 @@ def _causes_logged_for(peer: str) -> set[str]:
     return set()
 
 
+def describe_error(error: Exception) -> str:
+    return str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+
+
 def configure(style: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
@@ -75,4 +81,4 @@ def configure(style: str, level: str) -> None:
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
-    return {name: vars(record)[name] for name in _FIELDS if name in vars(record)}
+    return {name: vars(record)[name] for name in _FIELDS if vars(record).get(name) is not None}

@@ -5,21 +5,16 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
-    Info,
     ProcessCollector,
     disable_created_metrics,
 )
 
 from pi0_proto import policy_pb2 as pb
+from pi0_server.monitoring.policies import OUTCOMES, SECONDS, CheckpointMetrics, PolicyMetrics
 
 _STAGES = ("prepare", "queue", "vision", "prefix", "denoise", "total")
-_OUTCOMES = ("chunk", "superseded", "invalid_observation", "inference_failed", "busy", "held")
-_CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams", "rate")
+_CAUSES = ("camera", "frame", "state", "prompt", "request", "token", "streams", "rate", "policy")
 _MOST_TICKS, _LONGEST_MS = 10**6, 3.6e6  # in one report
-_SECONDS = (
-    *(0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),
-    *(0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
-)
 
 
 class Metrics:
@@ -27,8 +22,19 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="pi0", registry=registry)
-        self.ready = Gauge("pi0_ready", "1 while the policy is served.", registry=registry)
-        self.policy = Info("pi0_policy", "The live checkpoint and engine.", registry=registry)
+        self.ready = Gauge("pi0_ready", "1 while policies are served.", registry=registry)
+        self.policies = PolicyMetrics(registry)
+        self.policies_problems = Gauge(
+            "pi0_policies_problems", "A broken policies file, and failed loads.", registry=registry
+        )
+        self.loading = Gauge(
+            "pi0_policies_loading", "1 while a checkpoint loads.", registry=registry
+        )
+        loads = Counter("pi0_policy_loads", "Loads that ended.", ["outcome"], registry=registry)
+        self.loads = {outcome: loads.labels(outcome) for outcome in ("loaded", "failed")}
+        self.streams_expired = Counter(
+            "pi0_streams_expired", "Streams that outstayed an old checkpoint.", registry=registry
+        )
         self.engine_fallback = Gauge(
             "pi0_engine_fallback", "1 if a faster path failed at start-up.", registry=registry
         )
@@ -72,7 +78,7 @@ class Metrics:
         )
         self._round_trip = Histogram(
             "pi0_round_trip_seconds", "From request to chunk, as robots measure it.",
-            buckets=_SECONDS, registry=registry,
+            buckets=SECONDS, registry=registry,
         )  # fmt: skip
         refusals = Counter(
             "pi0_refusals", "Refused requests and streams.", ["cause"], registry=registry
@@ -85,10 +91,10 @@ class Metrics:
             "pi0_zero_filled_chunks", "π0-FAST chunks that were filled out.", registry=registry
         )
         requests = Counter("pi0_requests", "Answered requests.", ["outcome"], registry=registry)
-        self._requests = {outcome: requests.labels(outcome) for outcome in _OUTCOMES}
+        self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
         stages = Histogram(
             "pi0_stage_seconds", "A chunk's time in each stage.", ["stage"],
-            buckets=_SECONDS, registry=registry,
+            buckets=SECONDS, registry=registry,
         )  # fmt: skip
         self._stages = {f"{stage}_ms": stages.labels(stage) for stage in _STAGES}
         self._batch_size = Histogram(
@@ -96,19 +102,25 @@ class Metrics:
             buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry,
         )  # fmt: skip
 
-    def add_report(self, report: pb.Report) -> None:
+    def add_report(self, report: pb.Report, checkpoint: CheckpointMetrics | None) -> None:
         if 0 < report.ticks <= _MOST_TICKS:
+            starved_ticks = min(report.starved_ticks, report.ticks)
             self._ticks.inc(report.ticks)
-            self._starved_ticks.inc(min(report.starved_ticks, report.ticks))
+            self._starved_ticks.inc(starved_ticks)
+            if checkpoint:
+                checkpoint.ticks.inc(report.ticks)
+                checkpoint.starved_ticks.inc(starved_ticks)
         if 0 < report.round_trip_ms <= _LONGEST_MS:
             self._round_trip.observe(report.round_trip_ms / 1e3)
 
-    def count(self, response: pb.InferResponse) -> None:
+    def count(self, response: pb.InferResponse, checkpoint: CheckpointMetrics | None) -> None:
         outcome = str(response.WhichOneof("outcome"))
         if outcome == "error":
             outcome = pb.ErrorCode.Name(response.error.code).removeprefix("ERROR_CODE_").lower()
         if outcome in self._requests:
             self._requests[outcome].inc()
+            if checkpoint:
+                checkpoint.requests[outcome].inc()
         if outcome == "chunk":
             for name, histogram in self._stages.items():
                 histogram.observe(getattr(response.chunk.timings, name) / 1e3)

@@ -15,6 +15,7 @@ from pi0_model.engine.device import choose_device, choose_dtype
 from pi0_model.engine.fallback import DeviceFaultError, Failures
 from pi0_model.engine.startup import start_engine
 from pi0_model.network.model import Model
+from pi0_server.policies.loader import DeviceLostError, InSlice
 from pi0_server.policies.policy import Policy
 from pi0_server.policies.restart import earlier_failures, restart
 from pi0_server.policies.settings import PolicySettings
@@ -24,12 +25,25 @@ log = logging.getLogger(__name__)
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # from glibc's malloc.h
 
 
-def load_or_restart(settings: PolicySettings) -> Policy:
-    """For a process that serves nothing yet: after a GPU fault, a new one takes its place."""
-    try:
-        return load_policy(settings, earlier_failures())
-    except DeviceFaultError as fault:
-        restart(fault.failures)
+class CheckpointLoader:
+    def __init__(self, device: str) -> None:
+        self._device = choose_device(device)
+
+    def start(self, settings: PolicySettings, in_slice: InSlice | None = None) -> Policy:
+        """After a GPU fault, a process that serves nothing yet gives way to a new one."""
+        try:
+            if in_slice is None:
+                return load_policy(settings, earlier_failures())
+            loaded = []
+            in_slice(lambda: loaded.append(load_policy(settings, earlier_failures())), 1.0)
+            return loaded[0]
+        except DeviceFaultError as fault:
+            if in_slice is None:
+                restart(fault.failures)
+            raise DeviceLostError(str(fault)) from fault
+
+    def stop(self, policy: Policy, in_slice: InSlice) -> None:
+        in_slice(torch.cuda.empty_cache, 0.02)
 
 
 def load_policy(settings: PolicySettings, failures: Failures | None = None) -> Policy:

@@ -19,6 +19,7 @@ from pi0_server.monitoring.metrics import Metrics
 from pi0_server.policies.decoders import Decoders
 from pi0_server.policies.inputs import Incoming, Observation, count_pixels, is_quick
 from pi0_server.policies.policy import Policy
+from pi0_server.policies.version import Version
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,6 @@ class Robot:
 
 @dataclass
 class Pipeline:
-    policy: Policy
     dispatcher: Dispatcher
     metrics: Metrics
     joined: set[Robot] = field(default_factory=set)
@@ -46,14 +46,15 @@ class Pipeline:
     _next_read: float = 0.0
 
     async def answer(
-        self, incoming: Incoming, robot: Robot, arrived: float, on_queued: Callable[[], None]
-    ) -> pb.InferResponse:
+        self, incoming: Incoming, robot: Robot, version: Version, arrived: float,
+        on_queued: Callable[[], None],
+    ) -> pb.InferResponse:  # fmt: skip
         """`on_queued` tells the stream that its next request can no longer overtake this one.
         The frames are freed right after it.
 
         Raises NoLongerFits, and turns any other error into a response.
         """
-        policy, request_id = self.policy, incoming.request.request_id
+        policy, request_id = version.policy, incoming.request.request_id
         response, deadline = pb.InferResponse(request_id=request_id), math.inf
         if incoming.request.HasField("deadline_ms"):
             deadline = arrived + incoming.request.deadline_ms / 1e3
@@ -64,13 +65,15 @@ class Pipeline:
                 if is_quick(incoming, policy.transforms.recipe.image_size):
                     observation = policy.read(incoming, robot.cameras)
                 else:
-                    observation = await self._read_on_a_thread(incoming, robot, places)
+                    observation = await self._read_on_a_thread(policy, incoming, robot, places)
                 robot.cameras = observation.cameras
-                self._log_doubts(observation, robot, request_id)
+                self._log_doubts(policy, observation, robot, request_id)
                 prepared = time.monotonic()
 
                 # 2. Wait for its turn in a batch, and for the engine.
-                queued = self.dispatcher.submit(robot, observation.model_input, deadline)
+                queued = self.dispatcher.submit(
+                    robot, policy.engine, observation.model_input, deadline
+                )
                 on_queued()
                 incoming.drop_frames()
                 outcome = await queued
@@ -89,9 +92,12 @@ class Pipeline:
         timings.total_ms = 1e3 * (finished - arrived)
         timings.vision_ms, timings.prefix_ms, timings.denoise_ms = outcome.times
         timings.queue_ms, timings.batch_size = outcome.queue_ms, outcome.batch_size
-        response.chunk.robots = len(self.joined)
+        response.chunk.robots, response.chunk.policy_name = len(self.joined), version.name
+        version.metrics.request_seconds.observe(finished - arrived)
+        version.metrics.engine_seconds.inc(sum(outcome.times) / 1e3 / outcome.batch_size)
         if finished > deadline:
             self.metrics.deadlines_missed.inc()
+            version.metrics.deadlines_missed.inc()
         return response
 
     def pause_before_reading(self, robot: Robot) -> float:
@@ -126,9 +132,9 @@ class Pipeline:
         return pb.InferResponse(request_id=request_id, error=pb.Error(code=code, message=message))
 
     async def _read_on_a_thread(
-        self, incoming: Incoming, robot: Robot, places: contextlib.ExitStack
+        self, policy: Policy, incoming: Incoming, robot: Robot, places: contextlib.ExitStack
     ) -> Observation:
-        read = partial(self.policy.read, incoming, robot.cameras)
+        read = partial(policy.read, incoming, robot.cameras)
         if self.dispatcher.reserved_from(robot) < math.inf:
             return await self._decoders.run_reserved(
                 partial(read, in_parallel=True), partial(count_pixels, incoming)
@@ -140,10 +146,12 @@ class Pipeline:
             partial(read, in_parallel=not beside_robots), beside_robots
         )
 
-    def _log_doubts(self, observation: Observation, robot: Robot, request_id: int) -> None:
+    def _log_doubts(
+        self, policy: Policy, observation: Observation, robot: Robot, request_id: int
+    ) -> None:
         if far := observation.far_state:
             self.metrics.far_states.inc()
             robot.log.once("units", f"the state is far from the training data at {far}", request_id)
-        cameras, sent = self.policy.transforms.recipe.cameras, observation.cameras
+        cameras, sent = policy.transforms.recipe.cameras, observation.cameras
         if absent := [c.key for c in cameras if c.use == "optional" and c.key not in sent]:
             robot.log.once("masked", f"serving without the cameras {absent}", request_id)

@@ -1,17 +1,38 @@
 """The settings that say which checkpoint to load, and how to run it."""
 
+import unicodedata
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from pi0_model.recipe import RtcMode
 
+_LONGEST_NAME = 64
+
+# These fit one checkpoint. The others say how to run any, so they can be defaults for all.
+OF_ONE_CHECKPOINT = (
+    *("checkpoint", "tokenizer", "action_tokenizer", "config", "norm_stats", "base_checkpoint"),
+    *("recipe", "num_steps", "rtc"),
+)
+
+
+def normalize_name(name: str) -> str:
+    """In one form, however its accents were typed. One that is far too long is cut short."""
+    return unicodedata.normalize("NFC", name[: 8 * _LONGEST_NAME]).strip()
+
+
+def read_policy_name(written: str) -> str:
+    name = normalize_name(written)
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise ValueError(f"a policy's name must have 1 to {_LONGEST_NAME} printable characters")
+    return name
+
 
 class PolicySettings(BaseModel):
-    checkpoint: str = Field(
-        min_length=1, description="A folder, a Hub id[@revision], a gs:// URL, or demo."
-    )
+    model_config = ConfigDict(frozen=True)
+
+    checkpoint: str = Field("", description="A folder, a Hub id[@revision], a gs:// URL, or demo.")
     tokenizer: str | None = Field(
         None,
         description="A .model file, its URL, or a Hugging Face folder. Unset: the checkpoint's "

@@ -7,7 +7,8 @@ import numpy as np
 
 from pi0_client import Controller
 from pi0_proto import policy_pb2 as pb
-from pi0_server.batching.admission import Admission, Needs
+from pi0_server.batching.admission import Admission
+from pi0_server.batching.capacity import Needs
 from testkit import wire
 from testkit.modelled import MODELS, modelled_policy
 from testkit.server_process import http_get
@@ -84,7 +85,7 @@ def test_an_absurd_report_spoils_no_metric(held, case):
 
 def test_the_spare_places_are_those_that_admission_then_gives(serve):
     policy = modelled_policy(MODELS["h100"])
-    admission, needs, admitted = Admission(policy.engine.cost, 8), Needs(2, 0.5, 3, 24), 0
+    admission, needs, admitted = Admission(), Needs(policy.engine, 2, 0.5, 3, 24), 0
     promised = admission.occupancy(needs, 1024, 0)[1]
     while admission.admit(admitted, needs, 0):
         admitted += 1

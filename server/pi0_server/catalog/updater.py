@@ -1,0 +1,180 @@
+"""Makes what is served follow the policies file, while robots keep moving."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from pi0_model.errors import SetupError
+from pi0_server.batching.dispatcher import Dispatcher
+from pi0_server.catalog.catalog import Catalog
+from pi0_server.catalog.file import Entry, Source
+from pi0_server.monitoring.logs import describe_error
+from pi0_server.monitoring.metrics import Metrics
+from pi0_server.policies.loader import DeviceLostError, Loader
+from pi0_server.policies.policy import Policy
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+RETRY_SECONDS = (10.0, 600.0)  # from the first failed load to the longest wait
+
+ReadPolicies = Callable[[], dict[str, Entry]]
+
+
+class _NoLongerWanted(Exception):
+    """The file has changed again while this checkpoint was loading."""
+
+
+@dataclass
+class _Failure:
+    message: str
+    wait: float
+    retry_at: float
+
+
+class Updater:
+    """`review_streams` is called after each change, and now and then as times run out."""
+
+    def __init__(
+        self, catalog: Catalog, loader: Loader, dispatcher: Dispatcher, metrics: Metrics,
+        review_streams: Callable[[], None],
+    ) -> None:  # fmt: skip
+        self._catalog, self._loader, self._dispatcher = catalog, loader, dispatcher
+        self._metrics, self._review_streams = metrics, review_streams
+        self._file_problem: str | None = None
+        self._failures: dict[Source, _Failure] = {}
+
+    async def load_first(self, engine_thread: Executor) -> None:
+        """Only a canary may fail here. A replica that lacked a policy would pass for ready, and a
+        rolling update would then stop those that have it."""
+        while due := self._due():
+            source, name = due
+            try:
+                policy = await self._load(name, engine_thread, partial(self._start_at_once, source))
+            except Exception as error:
+                if any(source == entry.current for entry in self._catalog.wanted.values()):
+                    if not name:
+                        raise
+                    raise SetupError(f"the policy {name!r}: {describe_error(error)}") from error
+                self._note_failure(source, name, error, retry_from=math.inf)
+            else:
+                self._publish({source: policy})
+        self._retry_after(RETRY_SECONDS[0])
+
+    def jobs(self, read: ReadPolicies) -> list[Coroutine[None, None, None]]:
+        """To run side by side, so that a slow load holds up no rollback and no freeing."""
+        return [self._watch(read), self._load_missing(), self._free_unused()]
+
+    async def _watch(self, read: ReadPolicies) -> None:
+        """A change counts once it has been read twice, since an editor may write in parts."""
+        thread = ThreadPoolExecutor(1, "policies-file")
+        last: dict[str, Entry] | str | None = None
+        while True:
+            found: dict[str, Entry] | str
+            try:
+                found = await asyncio.wrap_future(thread.submit(read))
+            except Exception as error:
+                found = describe_error(error)
+            if found == last:
+                self._take_file(found)
+            last = found
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _take_file(self, found: dict[str, Entry] | str) -> None:
+        if found == (self._file_problem or self._catalog.wanted):
+            return
+        if isinstance(found, str):
+            log.error("%s; serving on as before", found)
+            self._file_problem = found
+        else:
+            log.info("the policies file has changed")
+            self._catalog.wanted, self._file_problem = found, None
+            self._retry_after(0)
+        self._publish({})
+
+    async def _load_missing(self) -> None:
+        thread = ThreadPoolExecutor(1, "loader")
+        while True:
+            if due := self._due():
+                await self._load_beside_robots(*due, thread)
+            else:
+                await asyncio.sleep(POLL_SECONDS / 5)
+
+    async def _load_beside_robots(self, source: Source, name: str, thread: Executor) -> None:
+        def in_slice(work: Callable[[], None], seconds: float) -> None:
+            if not self._catalog.wants(source):
+                raise _NoLongerWanted
+            self._dispatcher.run_in_slack(work, seconds)
+
+        def start() -> Policy:
+            return self._loader.start(source.located(), in_slice)
+
+        try:
+            policy = await self._load(name, thread, start)
+        except DeviceLostError:
+            raise
+        except _NoLongerWanted:
+            log.info("stopped loading %r, since the file has changed again", name)
+        except Exception as error:
+            self._note_failure(source, name, error, retry_from=time.monotonic())
+        else:
+            self._publish({source: policy})
+            if source not in self._catalog.loaded:  # the file has changed again
+                await self._stop(policy)
+
+    def _start_at_once(self, source: Source) -> Policy:
+        return self._loader.start(source.located())
+
+    async def _load(self, name: str, thread: Executor, start: Callable[[], Policy]) -> Policy:
+        if name:
+            log.info("loading a checkpoint for %r", name)
+        with self._metrics.loading.track_inprogress():
+            policy = await asyncio.wrap_future(thread.submit(start))
+        self._metrics.loads["loaded"].inc()
+        return policy
+
+    async def _free_unused(self) -> None:
+        while True:
+            self._review_streams()
+            unused = self._catalog.remove_unused(time.monotonic())
+            while unused:
+                await self._stop(unused.pop())
+                self._retry_after(0)  # a load may have failed for lack of this memory
+            await asyncio.sleep(POLL_SECONDS / 2)
+
+    async def _stop(self, policy: Policy) -> None:
+        await asyncio.to_thread(self._loader.stop, policy, self._dispatcher.run_in_slack)
+
+    def _due(self) -> tuple[Source, str] | None:
+        for source, name in self._catalog.missing().items():
+            if source not in self._failures or self._failures[source].retry_at <= time.monotonic():
+                return source, name
+        return None
+
+    def _note_failure(self, source: Source, name: str, error: Exception, retry_from: float) -> None:
+        earlier = self._failures.get(source)
+        wait = min(2 * earlier.wait, RETRY_SECONDS[1]) if earlier else RETRY_SECONDS[0]
+        message = f"cannot load a checkpoint for {name!r}: {describe_error(error)}"
+        log.error("%s; serving on as before, and trying again in %g s", message, wait)
+        log.debug("the cause", exc_info=error)
+        self._failures[source] = _Failure(message, wait, retry_from + wait)
+        self._metrics.loads["failed"].inc()
+        self._publish({})
+
+    def _retry_after(self, seconds: float) -> None:
+        for failure in self._failures.values():
+            failure.retry_at = time.monotonic() + seconds
+
+    def _publish(self, newly_loaded: dict[Source, Policy]) -> None:
+        catalog = self._catalog
+        catalog.update(time.monotonic(), newly_loaded)
+        missing = catalog.missing()
+        self._failures = {s: failure for s, failure in self._failures.items() if s in missing}
+        failed = [failure.message for failure in self._failures.values()]
+        catalog.problems = [self._file_problem, *failed] if self._file_problem else failed
+        self._review_streams()

@@ -1,0 +1,21 @@
+"""A loader as the server sees it. Importing this does not import torch."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pi0_server.policies.policy import Policy
+from pi0_server.policies.settings import PolicySettings
+
+InSlice = Callable[[Callable[[], None], float], None]
+
+
+class DeviceLostError(Exception):
+    """A load has left the device unusable, also for what was being served."""
+
+
+class Loader(Protocol):
+    def start(self, settings: PolicySettings, in_slice: InSlice | None = None) -> Policy:
+        """With no `in_slice`, nothing is served yet, and this is the engine's thread."""
+
+    def stop(self, policy: Policy, in_slice: InSlice) -> None:
+        """Free whatever only this policy used."""
