@@ -81,14 +81,31 @@ def modelled_policy(
     return Policy(transforms, WaitingEngine(seconds, still), fingerprint)
 
 
-class ModelledLoader:
+class GivenLoader:
+    """For a server of one policy, which `load` returns."""
+
+    def __init__(self, load) -> None:
+        self._load = load
+
+    def start(self, settings, in_slice=None) -> Policy:
+        return self._load()
+
+    def prepare_to_serve(self) -> None:
+        """It has no memory to manage."""
+
+    def weight_bytes(self) -> int:
+        return 0
+
+
+class ModelledLoader(GivenLoader):
     """A checkpoint's name is its fingerprint. After an @ may come the name of one of MODELS."""
 
     SLICES, SLICE_SECONDS = 10, 0.02
 
     def __init__(self, model: str = "h100", **options) -> None:
-        self._model, self._template = model, modelled_policy(MODELS[model], **options)
-        self._still = options.get("still", False)
+        policy = modelled_policy(MODELS[model], **options)
+        super().__init__(lambda: policy)
+        self._model, self._still = model, options.get("still", False)
         self.started, self.stopped = [], []
 
     def start(self, settings, in_slice=None) -> Policy:
@@ -99,7 +116,7 @@ class ModelledLoader:
             raise SetupError(f"there is no model {model!r}")
         self.started.append(fingerprint)
         engine = WaitingEngine(MODELS[model], self._still)
-        return replace(self._template, engine=engine, fingerprint=fingerprint)
+        return replace(self._load(), engine=engine, fingerprint=fingerprint)
 
     def stop(self, policy, in_slice) -> None:
         self.stopped.append(policy.fingerprint)

@@ -8,7 +8,6 @@ import os
 import shutil
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +23,7 @@ from pi0_server.policies.loading import CheckpointLoader, load_policy
 from pi0_server.server import Server
 from pi0_server.settings import Settings
 from testkit import reference
+from testkit.modelled import GivenLoader
 from testkit.policies_file import PoliciesFile
 from testkit.server_process import http_get
 from testkit.waiting import wait_until
@@ -124,7 +124,7 @@ def serve():
         """`policy` may be a function that loads it. With none, `settings` say what to load."""
         if policy:
             settings["checkpoint"] = "given"
-            loader = SimpleNamespace(start=lambda _: policy() if callable(policy) else policy)
+            loader = GivenLoader(policy if callable(policy) else lambda: policy)
         settings, loader = Settings(device="cpu", **settings), loader or CheckpointLoader("cpu")
         server = asyncio.run_coroutine_threadsafe(
             start(settings, loader, port, access or Access(), recorder), loop

@@ -87,6 +87,8 @@ class Server:
                 self._catalog, loader, dispatcher, self._metrics, self._service.review_streams
             )
             await updater.load_first(engine_thread)
+            loader.prepare_to_serve()
+            self._metrics.weight_bytes.set_function(loader.weight_bytes)
             gc.freeze()  # or a full collection would walk torch's objects in mid-request
             _keep_freed_memory()
             if self._settings.policies:

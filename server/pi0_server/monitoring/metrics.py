@@ -69,6 +69,9 @@ class Metrics:
         self.device_memory = Gauge(
             "pi0_device_memory_bytes", "GPU memory that torch holds.", registry=registry
         )
+        self.weight_bytes = Gauge(
+            "pi0_weight_bytes", "Weights held; shared ones count once.", registry=registry
+        )
         self.far_states = Counter(
             "pi0_states_out_of_range", "Served states far from training.", registry=registry
         )

@@ -1,12 +1,10 @@
 """A loader as the server sees it. Importing this does not import torch."""
 
-from collections.abc import Callable
 from typing import Protocol
 
+from pi0_model.engine.interface import InSlice
 from pi0_server.policies.policy import Policy
 from pi0_server.policies.settings import PolicySettings
-
-InSlice = Callable[[Callable[[], None], float], None]
 
 
 class DeviceLostError(Exception):
@@ -19,3 +17,9 @@ class Loader(Protocol):
 
     def stop(self, policy: Policy, in_slice: InSlice) -> None:
         """Free whatever only this policy used."""
+
+    def prepare_to_serve(self) -> None:
+        """Once, after the first policies have started."""
+
+    def weight_bytes(self) -> int:
+        """From any thread. A tensor that policies share counts once."""

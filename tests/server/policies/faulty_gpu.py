@@ -46,7 +46,7 @@ def broken_capture(*_, **__):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-def announcing(*arguments, load=loading.load_policy):
+def announcing(*arguments, load=loading.CheckpointLoader.start):
     policy = load(*arguments)
     loading.log.info("Policy.fallback is %r", policy.fallback)
     return policy
@@ -61,7 +61,7 @@ PATHS = {
 if __name__ == "__main__":
     BACKENDS.update(faulting=Faulting(), sound=Sound())
     startup.paths = lambda *_, **__: [PATHS[name] for name in os.environ["FAULTS"].split(",")]
-    device.check_device, loading.load_policy = check_device, announcing
+    device.check_device, loading.CheckpointLoader.start = check_device, announcing
     torch.cuda.graph = broken_capture
     torch.cuda.CUDAGraph = torch.cuda.graph_pool_handle = Mock()
     main()
