@@ -3,17 +3,12 @@
 It writes up to 22 GB of random weights on first use. Name formats to run only those.
 """
 
-import json
-import re
-import shutil
 import sys
 import time
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
-from testkit import full_size, reference
+from testkit import full_size
+from testkit.fine_tunes import write_adapter
 from testkit.server_process import ServerProcess
 
 WEIGHTS = Path("build/full_size")
@@ -24,17 +19,7 @@ def lerobot() -> tuple:
 
 
 def peft() -> tuple:
-    """The reference adapter's targets, at rank 16."""
-    base, folder = lerobot()[1], WEIGHTS / "peft"
-    shutil.copytree(reference.checkpoint("lerobot_pi0_lora"), folder, dirs_exist_ok=True)
-    targets = json.loads((folder / "adapter_config.json").read_bytes())["target_modules"]
-    factors = {}
-    for tensor in full_size.stored_tensors("pi0"):
-        if re.fullmatch(rf"{targets}\.weight", tensor.name):
-            module, (rows, columns) = f"base_model.model.{tensor.name[:-7]}", tensor.shape
-            factors[f"{module}.lora_A.weight"] = torch.randn(16, columns) / 100
-            factors[f"{module}.lora_B.weight"] = torch.randn(rows, 16) / 100
-    save_file(factors, folder / "adapter_model.safetensors")
+    base, folder = lerobot()[1], write_adapter(WEIGHTS / "peft")
     return "--checkpoint", folder, "--base-checkpoint", base, "--tokenizer", base / "tokenizer"
 
 

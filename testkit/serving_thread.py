@@ -42,7 +42,7 @@ class ServingThread:
         done.result()
 
     def _serve(self) -> None:
-        while not self._stopping.is_set():
+        while not (self._stopping.is_set() and self.batch_seconds):
             started = time.perf_counter()
             try:
                 self.results.append(self._run_batch())

@@ -10,6 +10,7 @@ from importlib import metadata
 import torch
 
 from benchmarks.gpu import CHECKOUT, timing
+from benchmarks.gpu.policies import policies
 from pi0_model.engine.device import choose_device
 from pi0_model.engine.made_up import with_guide
 from testkit import full_size, gpu_checks, reference
@@ -134,5 +135,6 @@ def _profile_and_candidates(subject: Subject) -> None:
 
 
 PARTS = {
-    f.__name__: f for f in (checks, profile, fp8, fast, exact, server, pi05, fp8_vision, references)
+    f.__name__: f
+    for f in (checks, profile, fp8, fast, exact, server, pi05, policies, fp8_vision, references)
 }

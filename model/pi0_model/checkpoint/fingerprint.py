@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import asdict, astuple
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -73,6 +74,7 @@ def _deciding_values(recipe: Recipe) -> dict[str, Any]:
     return values | {"pinned_state": pinned_state(recipe)}
 
 
+@lru_cache(4)  # it stops every other thread, and a live update mostly has a known one
 def _hash_tokenizer(content: bytes, is_json: bool = True) -> str:
     if is_json:  # however it is laid out
         # It remembers the padding and truncation of its last call, which we turn off.

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 # How long a thread waits for Python's lock before it claims it. At the usual 5 ms, a compiler on
 # another thread would add that much to every call into torch or a socket.
 _SWITCH_SECONDS = 1e-4
+_GPU_THREAD = ThreadPoolExecutor(1, "starting")
 
 
 class Host:
@@ -64,8 +65,7 @@ class Host:
         with self._starting:
             if in_slice is None:
                 return _or_clean_up(start, device, None)
-            # OpenMP's workers end with their thread. While they exist, they slow a CPU's batches.
-            with _quick_switching(), ThreadPoolExecutor(1, "starting") as thread:
+            with _quick_switching(), _starting_thread(device) as thread:
                 return thread.submit(_or_clean_up, start, device, in_slice).result()
 
     def stop(self, engine: Engine, in_slice: InSlice | None = None) -> None:
@@ -138,6 +138,12 @@ def _return_memory(device: torch.device) -> None:
     if device.type == "cuda":
         with uninterrupted("freeing"):
             torch.cuda.empty_cache()
+
+
+def _starting_thread(device: torch.device) -> AbstractContextManager[ThreadPoolExecutor]:
+    """A GPU's must last: cuDNN's kernels belong to the thread that planned them, and graphs go on
+    using them. A CPU's must end, and with it OpenMP's workers, which would slow every batch."""
+    return nullcontext(_GPU_THREAD) if device.type == "cuda" else ThreadPoolExecutor(1, "starting")
 
 
 @contextmanager

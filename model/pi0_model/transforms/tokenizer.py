@@ -1,7 +1,8 @@
 """The text tokenizer: a SentencePiece model or a Hugging Face tokenizer.json."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 import sentencepiece
@@ -34,20 +35,23 @@ def load_tokenizer(path: Path) -> Tokenizer:
             f"{', '.join(FILE_NAMES)}"
         )
     try:
-        return _from_json(file) if file.suffix == ".json" else _from_sentencepiece(file)
+        return replace(_parsed(file.read_bytes(), is_json=file.suffix == ".json"), path=file)
     except Exception as error:  # tokenizers raises the base class
         raise SetupError(f"{file} is not a usable tokenizer: {error}") from error
 
 
-def _from_sentencepiece(file: Path) -> Tokenizer:
-    content = file.read_bytes()
+@lru_cache(4)  # policies mostly have the same one, and parsing stops every other thread
+def _parsed(content: bytes, is_json: bool) -> Tokenizer:
+    return _from_json(content) if is_json else _from_sentencepiece(content)
+
+
+def _from_sentencepiece(content: bytes) -> Tokenizer:
     processor = sentencepiece.SentencePieceProcessor(model_proto=content, add_bos=True)
     processor.encode("")  # fails if there is no BOS
-    return Tokenizer(file, processor.vocab_size(), processor.encode, processor.eos_id(), content)
+    return Tokenizer(Path(), processor.vocab_size(), processor.encode, processor.eos_id(), content)
 
 
-def _from_json(file: Path) -> Tokenizer:
-    content = file.read_bytes()
+def _from_json(content: bytes) -> Tokenizer:
     backend = tokenizers.Tokenizer.from_buffer(content)
     # A saved tokenizer remembers the padding and truncation of its last call.
     backend.no_padding()
@@ -57,7 +61,7 @@ def _from_json(file: Path) -> Tokenizer:
     if bos is None:
         raise ValueError("it has no <bos> token")
     return Tokenizer(
-        file,
+        Path(),
         backend.get_vocab_size(with_added_tokens=False),
         lambda text: [bos, *backend.encode(text, add_special_tokens=False).ids],
         backend.token_to_id("<eos>"),

@@ -61,7 +61,7 @@ def rehearse(tmp_path, *arguments):
 
 
 def test_a_rehearsal_of_the_benchmark(tmp_path):
-    parts = ("checks", "profile", "fast", "exact", "server", "references")
+    parts = ("checks", "profile", "fast", "exact", "server", "policies", "references")
     status, printed = rehearse(tmp_path, *parts)
     assert status == 0, printed
     assert printed.count("against LeRobot") == 12 and "the server cannot run here" in printed

@@ -154,7 +154,7 @@ def test_any_kinds_start_in_slices_while_others_serve_and_change_no_action(optio
         assert all(map(np.array_equal, actions, expected))
 
 
-def test_no_batch_overlaps_work_on_shared_buffers_and_waiting_is_no_cost(demo, monkeypatch):
+def test_no_batch_overlaps_work_on_shared_buffers(demo, monkeypatch):
     class Watching(Backend):
         def ops(self, below, target, choice):
             def attend(queries, cache, *span):
