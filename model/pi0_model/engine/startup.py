@@ -74,7 +74,8 @@ def start_among_others(
         backend.require(target)
     # One observation already fills a CPU, so a batch there only makes every robot wait.
     buckets = Buckets.covering(recipe, max_batch or (8 if target.on_gpu else 1))
-    plain = weights.plain(next_plan=plans[0])
+    failures = failures or Failures()
+    plain = weights.plain(next_plan=next(iter(plans[failures.paths :]), None))
     log.info("running the plain path, for comparison")
     # Each graph is checked. A CPU runs the same code for every shape, and at seconds a chunk.
     check = Check(plain, recipe, buckets, every_bucket=target.on_gpu or plans[0].graphs)
@@ -125,4 +126,4 @@ def start_among_others(
         cache.save(engine.plan)
         return engine
 
-    return first_that_works(plans, build, target, failures or Failures(), is_alone)
+    return first_that_works(plans, build, target, failures, is_alone)

@@ -246,3 +246,17 @@ def test_a_fallback_reads_the_plain_matrices_that_only_others_held_converted(dem
     engine, _ = host.start(tuned, CPU, FLOAT32)
     assert (base.fallback, engine.plan.name) == (None, "eager")
     assert np.array_equal(act(engine), alone(tuned, plan=engine.plan))
+
+
+@pytest.mark.parametrize("layer", ["vision.blocks.0.down", "language.blocks.0.gate_up", "a.down"])
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("onednn", 0), ("padded", 0), ("fp8", 0.04), pytest.param("int8", 0.02, marks=needs_int8)],
+)
+def test_a_converted_matrix_gives_the_plain_one_back(name, error, layer):
+    """At shapes that are padded, and that int8 cuts into slices."""
+    shape = (2 * 4112, 48) if layer.endswith("gate_up") else (48, 4112)
+    plain = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    recovered = BACKENDS[name].plain_weight(layer, BACKENDS[name].weight(layer, plain))
+    difference = recovered[: shape[0], : shape[1]].float() - plain
+    assert difference.norm() <= error * plain.float().norm()
