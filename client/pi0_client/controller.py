@@ -3,8 +3,7 @@
 import socket
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
@@ -124,7 +123,8 @@ class Controller:
         if not self._stop_link.alive:
             raise PolicyError("the controller is closed")
         loop, link, now = self._loop, self._link, time.monotonic()
-        with self._stopping_on_error():
+        by_names = isinstance(state, Mapping)
+        try:
             status = link.status
             loop.obey(status.hold)
             loop.begin_tick(now, prompt, status.description)
@@ -134,25 +134,31 @@ class Controller:
                     self._track.tick((), None, loop.problem)
                 return None
             vector = order_state(state, description)
-            if isinstance(state, Mapping):
+            if by_names:
                 check_action_names(description.action_names)
             taken = [(loop.take(reply, now, vector), reply.delay) for reply in link.take_replies()]
             read_at = {} if stamps is None else on_monotonic_clock(stamps, now, time.time())
             observation = Observation(images, vector, prompt, read_at)
             if status.address and (request := loop.next_request(now, observation)):
                 link.submit(request)
+        except BaseException as error:  # a KeyboardInterrupt too: its caller may go on
+            self._abort_tick(error)
+            raise
         for chunk, delay in taken:
             if chunk and self._on_chunk:
                 self._on_chunk(chunk, delay.total)
             elif not chunk and self._track:
                 self._track.event("dropped_chunk", loop.setback or "")
-        with self._stopping_on_error():
+        try:
             loop.obey(link.hold)  # the link may have confirmed one during this tick
             action = loop.next_action(now, vector)
+        except BaseException as error:
+            self._abort_tick(error)
+            raise
         link.tick_counts = loop.tick_counts
         if self._track:
             self._track.tick(vector, action, loop.problem)
-        if action is not None and isinstance(state, Mapping):
+        if action is not None and by_names:
             return by_name(action, description.action_names)
         return action
 
@@ -226,12 +232,7 @@ class Controller:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _stopping_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:  # a KeyboardInterrupt too: its caller may go on
-            self._loop.abort_tick(error)
-            if self._track:
-                self._track.event("error", repr(error))
-            raise
+    def _abort_tick(self, error: BaseException) -> None:
+        self._loop.abort_tick(error)
+        if self._track:
+            self._track.event("error", repr(error))

@@ -58,14 +58,16 @@ class _Arm:
     from its state would look like a jump."""
 
     def __init__(self, description: Description) -> None:
-        self._commanded, self._sensed = position_joints(description)
-        ranges = np.array(description.state_ranges or np.zeros((2, description.state_dim)))
-        self._low, self._high = ranges[:, self._sensed]
+        commanded, sensed = position_joints(description)
+        self._commanded, self._sensed = np.array(commanded, int), np.array(sensed, int)
+        ranges = np.array(description.state_ranges or np.zeros((2, description.state_dim)), "f4")
+        self._low, self._high = ranges[:, sensed]
         self.state = ranges.mean(axis=0)
 
     def follow(self, action: NDArray[np.float32] | None) -> None:
-        if action is not None and self._sensed:
-            self.state[self._sensed] = action[self._commanded].clip(self._low, self._high)
+        if action is not None:  # `clip` would cost as much as the step itself
+            wanted = action[self._commanded]
+            self.state[self._sensed] = np.minimum(np.maximum(wanted, self._low), self._high)
 
 
 def run_load(

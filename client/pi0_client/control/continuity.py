@@ -57,15 +57,23 @@ class Continuity:
     ) -> bool:
         """Whether `chunk[row]` is too far from the last action to follow it."""
         last, planned = running[running_row - 1], running[min(running_row, len(running) - 1)]
+        if self._is_small(chunk[row] - last):
+            return False
         usual = np.maximum(_usual_step(running), np.abs(planned - last))
         allowed = np.maximum(_JUMP * usual, self._small_step) * (_JUMP if was_steered else 1)
         return self._exceeds(chunk[row] - last, allowed, chunk, running)
 
     def lurches_at(self, row: int, chunk: Floats, running: Floats) -> bool:
         """Whether the step to `chunk[row]` is far longer than those of both chunks."""
+        if self._is_small(chunk[row] - chunk[row - 1]):
+            return False
         usual = np.maximum(_usual_step(chunk), _usual_step(running))
         allowed = _LURCH * np.maximum(usual, self._small_step)
         return self._exceeds(chunk[row] - chunk[row - 1], allowed, chunk, running)
+
+    def _is_small(self, step: Floats) -> bool:
+        """This settles most cases, and is far cheaper than finding the usual step."""
+        return bool((np.abs(step) <= self._small_step).all())
 
     def _exceeds(self, step: Floats, allowed: NDArray[Any], *chunks: Floats) -> bool:
         too_long = np.abs(step) > allowed

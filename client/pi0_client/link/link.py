@@ -9,7 +9,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pi0_client.control.loop import Hold, Reply, Request
@@ -32,15 +31,14 @@ _FORKED = (
 )
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     address: str | None = None  # None while no replica has this robot
     description: Description | None = None
     problem: PolicyError | None = None  # why the last search found nothing
     moves: int = 0
     refused_joins: int = 0
     jpeg_quality: int | None = None
-    hold: Hold = field(default_factory=Hold)
+    hold: Hold = Hold()
 
 
 class _NewEpisode(NamedTuple):
@@ -86,7 +84,7 @@ class Link:
     @property
     def status(self) -> Status:
         if os.getpid() != self._process:
-            return replace(self._status, address=None, problem=PolicyError(_FORKED))
+            return self._status._replace(address=None, problem=PolicyError(_FORKED))
         return self._status
 
     @property
@@ -197,7 +195,8 @@ class Link:
             failover.on_chunk(
                 reply.request.episode, reply.outcome.fingerprint, response.chunk.robots
             )
-            self._publish(problem=None)
+            if self._status.problem:
+                self._publish(problem=None)
         elif isinstance(reply.outcome, InferenceFailed):
             failover.on_failed_inference()
         self._reply(reply)
@@ -255,7 +254,7 @@ class Link:
         self._publish(jpeg_quality=self._sender.jpeg_quality)
 
     def _publish(self, **changes: Any) -> None:
-        self._status = replace(self._status, **changes)
+        self._status = self._status._replace(**changes)
         self.changed.set()
 
     def _leave(self) -> None:
