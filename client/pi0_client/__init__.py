@@ -13,6 +13,7 @@ from pi0_client.errors import (
     ServerBusy,
     ServerUnavailable,
     Unauthorized,
+    UnknownPolicy,
     UnsafeAction,
 )
 from pi0_client.wire.replies import Camera, Chunk, Description, Ranges, Timings
@@ -37,5 +38,6 @@ __all__ = [
     "Statistics",
     "Timings",
     "Unauthorized",
+    "UnknownPolicy",
     "UnsafeAction",
 ]

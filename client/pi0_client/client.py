@@ -1,9 +1,10 @@
 """One chunk at a time, from blocking code or from asyncio."""
 
 import asyncio
+import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager
 from functools import partial
@@ -13,8 +14,9 @@ from numpy.typing import ArrayLike
 
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import InvalidObservation, PolicyError, PolicyTimeout, ServerUnavailable
-from pi0_client.link.connection import Connection
-from pi0_client.wire.names import Joints
+from pi0_client.link import agreement
+from pi0_client.link.connection import CONNECT_SECONDS, Connection
+from pi0_client.wire.names import Joints, read_policy_name
 from pi0_client.wire.replies import Chunk, Description, read_chunk
 from pi0_client.wire.requests import (
     build_request,
@@ -25,6 +27,8 @@ from pi0_client.wire.requests import (
     set_randomness,
 )
 from pi0_proto import policy_pb2 as pb
+
+log = logging.getLogger("pi0_client")
 
 T = TypeVar("T")
 
@@ -57,12 +61,14 @@ class PolicyClient:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
+        policy: str | None = None,
         credentials: Credentials = ANONYMOUS,
         timeout: float = DEFAULT_TIMEOUT,
         bgr: bool = False,
         jpeg_quality: int | None = None,
     ) -> None:
         self._address = address
+        self._wanted = pb.Choice(policy=read_policy_name(policy))
         self._credentials = credentials
         self._timeout = timeout
         self._bgr = bgr
@@ -184,13 +190,22 @@ class PolicyClient:
             if self._connection and not self._connection.broken:
                 return self._connection
             try:
-                self._connection = Connection(self._address, self._credentials, _left(deadline))
+                self._connection = self._open(_left(deadline))
             except ServerUnavailable:
                 self._closed.wait(min(_RETRY_SECONDS, _left(deadline)))
                 if _left(deadline) < _RETRY_SECONDS / 4:  # too little for a try to tell us more
                     raise
         self.close()  # a connection may have opened meanwhile
         raise PolicyError("the client is closed")
+
+    def _open(self, timeout: float) -> Connection:
+        """After a break it asks for the same policy, and if it can, the same checkpoint."""
+        connection = Connection(self._address, self._credentials, timeout, self._wanted)
+        offered = connection.description
+        if self._wanted.fingerprint not in ("", offered.fingerprint):
+            log.warning("%s now serves another checkpoint: %s", self._address, offered.checkpoint)
+        self._wanted = pb.Choice(policy=offered.policy_name, fingerprint=offered.fingerprint)
+        return connection
 
 
 class AsyncPolicyClient:
@@ -200,14 +215,16 @@ class AsyncPolicyClient:
         self,
         address: str = DEFAULT_ADDRESS,
         *,
+        policy: str | None = None,
         credentials: Credentials = ANONYMOUS,
         timeout: float = DEFAULT_TIMEOUT,
         bgr: bool = False,
         jpeg_quality: int | None = None,
     ) -> None:
         self._client = PolicyClient(
-            address, credentials=credentials, timeout=timeout, bgr=bgr, jpeg_quality=jpeg_quality
-        )
+            address, policy=policy, credentials=credentials, timeout=timeout,
+            bgr=bgr, jpeg_quality=jpeg_quality,
+        )  # fmt: skip
         self._timeout = timeout
         # Its own: in the loop's shared pool, a few waiting robots would hold up the rest. Only
         # one, so that calls await their turn in its queue, where they can still be cancelled.
@@ -265,6 +282,26 @@ class AsyncPolicyClient:
         finally:
             job.cancel()
             result.cancel()
+
+
+def describe_replicas(
+    addresses: Sequence[str], policy: str | None, credentials: Credentials, timeout: float
+) -> tuple[str, Description]:
+    """The first that answers, and its policy. If none is named, all must serve the same."""
+    wanted, deadline = pb.Choice(policy=read_policy_name(policy)), time.monotonic() + timeout
+    while True:
+        answers = agreement.ask_all(
+            addresses, lambda address: Connection(address, credentials, CONNECT_SECONDS, wanted)
+        )
+        offers = [(at, answer) for at, answer in answers.items() if isinstance(answer, Description)]
+        try:
+            if not (policy and offers):
+                agreement.agreed_policy(answers)
+            return offers[0]
+        except ServerUnavailable:  # they may still be starting
+            if _left(deadline) < _RETRY_SECONDS:
+                raise
+            time.sleep(_RETRY_SECONDS)
 
 
 def _left(deadline: float) -> float:

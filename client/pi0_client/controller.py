@@ -2,12 +2,14 @@
 
 import socket
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from pi0_client.client import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
@@ -25,10 +27,12 @@ from pi0_client.wire.names import (
     Joints,
     by_name,
     check_action_names,
+    read_policy_name,
     read_robot_name,
 )
-from pi0_client.wire.replies import Chunk, Description
+from pi0_client.wire.replies import Chunk, Description, name_checkpoint
 from pi0_client.wire.requests import order_state
+from pi0_proto import policy_pb2 as pb
 
 
 class Controller:
@@ -42,6 +46,7 @@ class Controller:
         addresses: str | Sequence[str] = DEFAULT_ADDRESS,
         hz: float = 50,
         *,
+        policy: str | None = None,
         credentials: Credentials = ANONYMOUS,
         name: str | None = None,
         replan_after: int | None = None,
@@ -65,26 +70,12 @@ class Controller:
         addresses = addresses.split(",") if isinstance(addresses, str) else addresses
         if not addresses:
             raise ValueError("Controller needs an address")
-        absent = [absent_cameras] if isinstance(absent_cameras, str) else absent_cameras
-        name = socket.gethostname()[:LONGEST_ROBOT_NAME] if name is None else name
-        options = Options(
-            hz=hz,
-            name=read_robot_name(name),
-            replan_after=replan_after,
-            stop_and_wait=stop_and_wait,
-            rtc=rtc,
-            limits=limits,
-            max_step=max_step,
-            seed=seed,
-            max_sensor_age=max_sensor_age,
-            absent_cameras=frozenset(absent),
-            allow_other_hz=allow_other_hz,
-            allow_checkpoint_change=allow_checkpoint_change,
-            allow_frozen_cameras=allow_frozen_cameras,
-            bgr=bgr,
-            compress=compress,
-            jpeg_quality=jpeg_quality,
+        policy = read_policy_name(policy)
+        name = read_robot_name(socket.gethostname()[:LONGEST_ROBOT_NAME] if name is None else name)
+        absent_cameras = frozenset(
+            [absent_cameras] if isinstance(absent_cameras, str) else absent_cameras
         )
+        options = Options.among(locals())
         self._on_chunk = on_chunk
         self._loop = ControlLoop(options)
         addresses = [address.strip() for address in addresses]
@@ -195,12 +186,30 @@ class Controller:
         """Go on from a fresh observation, in the same episode and with the same checkpoint."""
         self._loop.drop_actions("drop_actions() was called")
 
-    def reset(self) -> None:
-        """Start an episode: drop all actions, and allow a move to another checkpoint."""
+    def reset(self, success: bool | None = None) -> None:
+        """Start an episode: drop all actions, and take a newer checkpoint if there is one.
+
+        `success` tells the server how the episode that ends here went. It does not block.
+        """
+        checkpoints, ended = self._loop.episode_checkpoints, None
         self._loop.reset(time.monotonic())
-        self._link.start_episode(self._loop.episode)
+        is_outcome = np.ndim(success) == 0 and success in (True, False)  # type: ignore[arg-type]
+        if is_outcome and len(checkpoints) == 1:  # with none or several, none has earned it
+            ((name, fingerprint),) = checkpoints
+            ended = pb.Episode(
+                id=uuid.uuid4().hex,
+                policy_name=name,
+                fingerprint=fingerprint,
+                success=bool(success),
+            )
+        self._link.start_episode(self._loop.episode, ended)
         if self._track:
+            if is_outcome and checkpoints:
+                ran = " and ".join(sorted(name_checkpoint(*each) for each in checkpoints))
+                self._track.event("outcome", f"{'success' if success else 'failure'} with {ran}")
             self._track.event("reset", f"episode {self._loop.episode} begins")
+        if not is_outcome and success is not None:  # only now, so that the robot has stopped
+            raise ValueError(f"success must be True, False or None, not {success!r}")
 
     @property
     def description(self) -> Description | None:

@@ -37,6 +37,10 @@ class Unauthorized(PolicyError, PermissionError):
     """The server wants a token, and this robot's is missing, wrong or revoked."""
 
 
+class UnknownPolicy(PolicyError, LookupError):
+    """The server has no policy of that name; or none was named, and there are several."""
+
+
 class PolicyTimeout(PolicyError, TimeoutError):
     """The server did not answer in time."""
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pi0_client import PolicyError
+from pi0_client.commands import flags
 from pi0_demo.film import write_gif
 from pi0_demo.fleet import Fleet
 from pi0_demo.world import FIRST_TRAINING_SEED
@@ -52,6 +53,7 @@ def main() -> None:
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pi0-demo", description=__doc__)
+    flags.add_version(parser)
     parser.add_argument("--robots", type=int, default=6, help="default: %(default)s")
     parser.add_argument("--episodes", type=int, default=24, help="in all; default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="chooses the episodes")

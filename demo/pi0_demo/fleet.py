@@ -48,7 +48,8 @@ class Fleet:
 
     def _work(self, address: str, index: int) -> Statistics:
         time.sleep(0.5 * index / len(self.films))  # a real fleet does not ask in unison
-        with Controller(address, hz=HZ, on_chunk=self._note_latency) as policy:
+        name = f"demo-{index + 1}"
+        with Controller(address, hz=HZ, name=name, on_chunk=self._note_latency) as policy:
             while self._waiting and not policy.description:  # a full server admits no more
                 time.sleep(0.01)
             while (seed := self._next_seed()) is not None:

@@ -13,3 +13,4 @@ def run_episode(policy: Controller, robot: SimulatedRobot) -> None:
             robot.wait_for_tick()
     finally:
         robot.hold()
+    policy.reset(success=robot.has_succeeded())

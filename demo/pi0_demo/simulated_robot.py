@@ -20,6 +20,9 @@ class SimulatedRobot:
     def is_running(self) -> bool:
         return self.outcome == Outcome.RUNNING
 
+    def has_succeeded(self) -> bool:
+        return self.outcome == Outcome.SUCCESS
+
     def frames(self) -> dict[str, Array]:
         return {camera: frames[0] for camera, frames in photograph(self._world).items()}
 

@@ -1,7 +1,5 @@
 """Controller against real servers. Slow control rates keep these about order, not about speed."""
 
-import contextlib
-import dataclasses
 import gc
 import json
 import os
@@ -31,63 +29,13 @@ from testkit import modelled
 from testkit.server_process import ServerProcess
 from testkit.waiting import wait_until
 from testkit.wire import metric
-from tests.conftest import HeldEngine
-
-CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
-IMAGES = dict.fromkeys(CAMERAS, np.zeros((224, 224, 3), np.uint8))
-QUICK = {8: 0.005}
-HZ = 5  # declared; the tests tick as fast as chunks allow, and a gap under 1 s is no pause
-
+from tests.client.arm import CAMERAS, HZ, IMAGES, Arm
 
 pytestmark = pytest.mark.usefixtures("unpaced")
 
 
-class Arm:
-    """The modelled engine answers (position, identity, ...) with the positions that follow."""
-
-    def __init__(self, policy, identity=0):
-        self.policy, self.identity, self.position = policy, identity, 0
-
-    def tick(self, images=IMAGES, prompt="count"):
-        action = self.policy.step(images, [self.position, self.identity, *[0] * 12], prompt)
-        if action is not None:
-            assert action[:2].tolist() == [self.position, self.identity]
-            self.position += 1
-        return action
-
-    def move(self, steps, **observation):
-        goal = self.position + steps
-        wait_until(lambda: self.tick(**observation) is not None and self.position == goal)
-
-    def tick_for(self, ticks, **observation):
-        return [(time.sleep(0.005), self.tick(**observation))[1] for _ in range(ticks)]
-
-
-@pytest.fixture
-def replica(serve):
-    with contextlib.ExitStack() as stack:
-
-        def start(seconds=QUICK, port=0, **options):
-            policy = modelled.modelled_policy(seconds, **options)
-            engine = HeldEngine(policy.engine)
-            own = stack.enter_context(contextlib.ExitStack())
-            server = own.enter_context(serve(dataclasses.replace(policy, engine=engine), port))
-            own.callback(engine.gate.set)
-            server.engine, server.stop = engine, own.close
-            return server
-
-        yield start
-
-
-@pytest.fixture
-def arm():
-    with contextlib.ExitStack() as stack:
-
-        def start(*servers, hz=HZ, identity=0, **options):
-            addresses = [getattr(server, "address", server) for server in servers]
-            return Arm(stack.enter_context(Controller(addresses, hz, **options)), identity)
-
-        yield start
+def port_of(server):
+    return int(server.address.split(":")[1])
 
 
 def split(servers, arm):
@@ -203,7 +151,7 @@ def test_an_absent_camera_must_be_named_and_a_seen_one_stays_required(replica, a
     robot.move(1, images=two)
     robot.move(30)
     server.stop()
-    replica(port=int(server.address.split(":")[1]))
+    replica(port=port_of(server))
     with pytest.raises(InvalidObservation, match="cam_right_wrist"):
         robot.move(100, images=two)
 
@@ -300,38 +248,40 @@ def test_a_stuck_engine_loses_its_robots_and_then_its_life(replica, arm, monkeyp
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_a_checkpoint_changes_only_between_episodes_unless_allowed(replica, arm, allowed):
-    servers = [replica(fingerprint="old"), replica(fingerprint="new")]
-    robot = arm(*servers, allow_checkpoint_change=allowed)
+    robot = arm(old := replica(fingerprint="old"), allow_checkpoint_change=allowed)
     robot.move(1)
-    first = robot.policy.statistics.fingerprint
-    split(servers, robot)[0].stop()
+    old.stop()
+    replica(port=port_of(old), fingerprint="new")
     if not allowed:
-        wait_until(
-            lambda: robot.tick() is None and "checkpoint" in (robot.policy.statistics.problem or "")
-        )
+        robot.stand_until("another checkpoint")
         assert robot.position <= 50
         robot.policy.reset()
     robot.move(60)
-    assert robot.policy.description.fingerprint == robot.policy.statistics.fingerprint != first
+    assert robot.policy.description.fingerprint == robot.policy.statistics.fingerprint == "new"
 
 
-def test_it_never_moves_to_a_different_interface(replica, arm):
-    servers = [replica(), replica(action_horizon=40)]
-    robot = arm(*servers, allow_checkpoint_change=True)
+def test_without_a_name_it_never_moves_to_a_different_interface(replica, arm):
+    robot = arm(old := replica(), allow_checkpoint_change=True)
     robot.move(1)
-    split(servers, robot)[0].stop()
+    old.stop()
+    replica(port=port_of(old), action_horizon=40)
     robot.policy.reset()
-    wait_until(
-        lambda: robot.tick() is None and "horizon" in (robot.policy.statistics.problem or "")
-    )
+    robot.stand_until("horizon")
     assert robot.position == 1
+
+
+def test_chunks_of_one_action_need_stop_and_wait(replica, arm):
+    server = replica(action_horizon=1, n_action_steps=1)
+    with pytest.raises(PolicyError, match=r"every other tick.*stop_and_wait"):
+        arm(server).move(1)
+    arm(server, stop_and_wait=True).move(3)
 
 
 def test_a_replica_that_only_adds_the_robots_own_rate_takes_it_over(replica, arm):
     robot = arm(old := replica())
     robot.move(1)
     old.stop()
-    replica(port=int(old.address.split(":")[1]), control_hz=float(HZ))
+    replica(port=port_of(old), control_hz=float(HZ))
     robot.move(100)
     assert robot.policy.description.control_hz == HZ
 

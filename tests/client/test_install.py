@@ -1,5 +1,6 @@
 """The robot's side alone. `make check-floor` runs this on the oldest supported dependencies."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -86,3 +87,11 @@ with PolicyClient("{server.address}") as client:
 print(*(np.allclose(chunk.actions, alone.actions, atol=1e-3) for chunk in many))
 """
     assert run(script) == "True True True\n"
+
+
+@pytest.mark.parametrize(
+    "module", ["pi0_client.commands.load", "pi0_client.commands.ctl", "pi0_demo"]
+)
+def test_each_command_gives_its_version(module):
+    printed = subprocess.check_output([sys.executable, "-m", module, "--version"], text=True)
+    assert printed.split()[1:] == [importlib.metadata.version("pi0-serve")]

@@ -17,6 +17,17 @@ from pi0_client.commands.terminal import plain, print_table
 from pi0_client.credentials import Credentials
 from pi0_client.errors import PolicyError
 
+_HEADING = (
+    "ROBOT",
+    "POLICY",
+    "CHECKPOINT",
+    "REPLICA",
+    "STATE",
+    "LAST HEARD",
+    "ROUND TRIP",
+    "STARVED",
+)
+
 
 def main(words: Sequence[str] | None = None) -> int:
     parser = _parser()
@@ -34,6 +45,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pi0-ctl", description=__doc__)
+    flags.add_version(parser)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, summary: str, timeout: float) -> argparse.ArgumentParser:
@@ -63,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("address", metavar="ADDRESS")
     replay.add_argument("recording", metavar="RECORDING", type=Path, help="a file or a folder")
     replay.add_argument("--robot", metavar="NAME", action=_Once)
+    flags.add_policy(replay, "to answer in place of the recording's")
     for flag, name in (("--from", "start"), ("--to", "end")):
         replay.add_argument(
             flag, dest=name, metavar="TIME", type=_moment, help="14:32, or 2027-01-04T14:32:10"
@@ -103,15 +116,15 @@ def _list_robots(arguments: argparse.Namespace, credentials: Credentials) -> lis
     if arguments.json:
         _print_json(survey)
     else:
-        heading = "ROBOT", "POLICY", "REPLICA", "STATE", "LAST HEARD", "ROUND TRIP", "STARVED"
-        print_table([heading, *map(_row, survey.robots)])
+        print_table([_HEADING, *map(_row, survey.robots)])
     return _failures(survey)
 
 
 def _row(robot: Robot) -> tuple[str, ...]:
     return (
         robot.name,
-        f"{robot.policy} {robot.fingerprint[:8]}",
+        robot.policy_name or robot.policy or "-",
+        robot.fingerprint[:8] + (f" ({robot.role})" if robot.role in ("canary", "old") else ""),
         robot.replica,
         robot.state.replace("_", " "),
         f"{robot.last_heard_seconds:.1f} s ago",

@@ -1,10 +1,35 @@
 """The flags that our commands share."""
 
 import argparse
+from importlib.metadata import version
 
 from pi0_client.credentials import Credentials
+from pi0_client.wire.names import read_policy_name
 
 _WITH_VALUES = "token_file", "ca", "certificate", "key", "server_name"
+
+
+class _PrintVersion(argparse.Action):
+    """It is looked up only when asked for, so that a command also runs from a bare checkout."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(parser.prog, version("pi0-serve"))
+        parser.exit()
+
+
+def add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print it, and exit")
+
+
+def add_policy(parser: argparse.ArgumentParser, help: str = "if the server has several") -> None:
+    parser.add_argument("--policy", metavar="NAME", type=policy_name, help=help)
+
+
+def policy_name(text: str) -> str:
+    try:
+        return read_policy_name(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def add_credentials(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import grpc
 
 from pi0_client.credentials import Credentials
-from pi0_client.link.connection import open_channel
+from pi0_client.link.connection import explain, open_channel
 from pi0_client.link.replicas import resolve
 from pi0_client.wire.names import LONGEST_HOLD_REASON, read_robot_name
 from pi0_client.wire.replies import enum_name
@@ -29,7 +29,9 @@ class Robot:
     name: str
     id: str
     policy: str
+    policy_name: str
     fingerprint: str
+    role: str  # of that checkpoint, as in CheckpointEntry
     replica: str
     peer: str
     state: str
@@ -111,7 +113,8 @@ class Fleet:
                 answer = call.result().list
             except grpc.RpcError as error:
                 is_old = error.code() == grpc.StatusCode.UNIMPLEMENTED
-                failures[address] = "it has no operator's calls" if is_old else str(error.details())
+                why = explain(error, self._credentials.uses_tls)
+                failures[address] = "it has no operator's calls" if is_old else why
             else:
                 robots += [_read_robot(entry, answer, address) for entry in answer.robots]
         # A robot that has failed over is still listed, as cut off, by the replica that lost it.
@@ -133,11 +136,14 @@ def _replicas_behind(name: str) -> list[str]:
 
 
 def _read_robot(entry: pb.RobotEntry, answer: pb.RobotList, replica: str) -> Robot:
+    roles = {(each.policy_name, each.fingerprint): each.role for each in answer.checkpoints}
     return Robot(
         name=entry.name,
         id=entry.id,
         policy=answer.policy,
-        fingerprint=answer.fingerprint,
+        role=roles.get((entry.policy_name, entry.fingerprint), ""),
+        policy_name=entry.policy_name,
+        fingerprint=entry.fingerprint or answer.fingerprint,
         replica=replica,
         peer=entry.peer,
         state=enum_name(pb.RobotState, entry.state),

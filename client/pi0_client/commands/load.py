@@ -7,14 +7,15 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pi0_client import Chunk, Controller, Credentials, Description, PolicyClient, PolicyError
+from pi0_client import Chunk, Controller, Credentials, Description, PolicyError
+from pi0_client.client import describe_replicas
 from pi0_client.commands import flags
 from pi0_client.commands.relay import Faults, Relay
 from pi0_client.control.positions import position_joints
@@ -77,13 +78,15 @@ def run_load(
     seconds: float,
     *,
     frame: tuple[int, int] | None = None,
+    policy: str | None = None,
     credentials: Credentials = ANONYMOUS,
     prompt: str = "pick up the cube",
     each_tick: Callable[[float], None] = lambda elapsed: None,
     **options: Any,
 ) -> Report:
     """`options` go to each Controller. One thread ticks them all, and starts them in turn."""
-    description = _describe(addresses, credentials)
+    _, description = describe_replicas(addresses, policy, credentials, timeout=10)
+    options |= {"policy": policy, "credentials": credentials}
     pixels = made_up_frame(*(frame or (description.image_size,) * 2))
     images = {c.key: pixels for c in description.cameras if c.use in ("required", "optional")}
     arms = [_Arm(description) for _ in range(robots)]
@@ -96,9 +99,7 @@ def run_load(
         fleet = []
         for number in range(robots):  # joined before the clock starts, one by one like real robots
             options["name"] = f"pi0-load-{number + 1}"
-            fleet.append(
-                Controller(addresses, hz, credentials=credentials, on_chunk=record, **options)
-            )
+            fleet.append(Controller(addresses, hz, on_chunk=record, **options))
             stack.enter_context(robot := fleet[-1])
             while not (robot.description or robot.statistics.problem):
                 time.sleep(0.001)
@@ -145,17 +146,6 @@ def most_robots(
     return holds, reports[max(holds, 1)]
 
 
-def _describe(addresses: Sequence[str], credentials: Credentials) -> Description:
-    def ask(address: str) -> Description:
-        with PolicyClient(address, credentials=credentials, timeout=10 / len(addresses)) as client:
-            return client.describe()
-
-    for address in addresses[:-1]:
-        with suppress(PolicyError):
-            return ask(address)
-    return ask(addresses[-1])
-
-
 def made_up_frame(height: int, width: int) -> NDArray[np.uint8]:
     """Blocks of colour with grain, which compress about as well as a photograph."""
     random = np.random.default_rng(0)
@@ -179,6 +169,8 @@ def _frame_size(text: str) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="pi0-load", description=__doc__)
     parser.add_argument("addresses", nargs="+", metavar="ADDRESS", help="host:port of each replica")
+    flags.add_version(parser)
+    flags.add_policy(parser)
     parser.add_argument("--robots", type=int, default=1)
     parser.add_argument("--hz", type=float, default=50)
     parser.add_argument("--seconds", type=float, default=10, help="of each run")
@@ -219,7 +211,7 @@ def main() -> None:
         report = run_load(
             addresses, robots, arguments.hz, arguments.seconds,
             frame=arguments.frame, prompt=arguments.prompt, replan_after=arguments.replan_after,
-            credentials=credentials, allow_other_hz=True,
+            policy=arguments.policy, credentials=credentials, allow_other_hz=True,
         )  # fmt: skip
         print(report, file=sys.stderr if arguments.json else sys.stdout, flush=True)
         return report

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from datetime import date, datetime, time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +15,19 @@ from numpy.typing import NDArray
 
 from pi0_client.commands.terminal import plain, print_table
 from pi0_client.credentials import Credentials
-from pi0_client.errors import InferenceFailed, InvalidObservation, PolicyError, ServerBusy
+from pi0_client.errors import (
+    InferenceFailed,
+    InvalidObservation,
+    PolicyError,
+    ServerBusy,
+    UnknownPolicy,
+)
 from pi0_client.link.connection import Connection
 from pi0_client.recording.entries import Event, Request, Tick
 from pi0_client.recording.reader import Exchange, read_recording
 from pi0_client.wire.matrices import read_values
 from pi0_client.wire.names import read_robot_name
-from pi0_client.wire.replies import read_chunk
+from pi0_client.wire.replies import name_checkpoint, read_chunk
 from pi0_proto import policy_pb2 as pb
 
 if TYPE_CHECKING:
@@ -35,7 +42,9 @@ class Comparison:
 
     robot: str
     time: str
+    policy_name: str  # of the server's policy that answered
     recorded_fingerprint: str
+    fingerprint: str
     difference: float | None = None  # the largest, in robot units
     step: int | None = None  # where that is
     joint: int | None = None
@@ -69,6 +78,28 @@ class Stretch:
         return True
 
 
+class _Server:
+    """A connection for each recorded checkpoint. If that is still loaded, it answers again."""
+
+    def __init__(self, arguments: argparse.Namespace, credentials: Credentials) -> None:
+        self._connect = partial(Connection, arguments.address, credentials, arguments.timeout)
+        self._policy = arguments.policy
+        self._connections: dict[tuple[str, str], Connection] = {}
+
+    def connection_for(self, chunk: pb.Chunk) -> Connection:
+        key = (self._policy, "") if self._policy else (chunk.policy_name, chunk.fingerprint)
+        if key not in self._connections:
+            try:
+                self._connections[key] = self._connect(pb.Choice(policy=key[0], fingerprint=key[1]))
+            except UnknownPolicy as error:
+                raise UnknownPolicy(f"{error}. --policy chooses which one answers") from None
+        return self._connections[key]
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+
 def run(arguments: argparse.Namespace, credentials: Credentials) -> list[str]:
     robot = None if arguments.robot is None else read_robot_name(arguments.robot)
     stretch = Stretch(robot, arguments.start, arguments.end)
@@ -78,9 +109,10 @@ def run(arguments: argparse.Namespace, credentials: Credentials) -> list[str]:
 
         drawing = Drawing(arguments.draw)
     comparisons, events = [], []
-    with closing(Connection(arguments.address, credentials, arguments.timeout)) as connection:
+    with closing(_Server(arguments, credentials)) as server:
         for entry in _select(arguments.recording, stretch):
             if isinstance(entry, Exchange):
+                connection = server.connection_for(entry.response.chunk)
                 comparisons.append(_compare(entry, connection, arguments.timeout, drawing))
                 continue
             if isinstance(entry, Event):
@@ -89,7 +121,7 @@ def run(arguments: argparse.Namespace, credentials: Credentials) -> list[str]:
                 drawing.add(entry)
     if not comparisons:
         raise PolicyError(f"{arguments.recording} has no chunk of that robot and time")
-    _print(comparisons, events, connection.description.fingerprint, arguments.json)
+    _print(comparisons, events, arguments.json)
     if drawing:
         drawing.save(connection.description)
     errors = [each.error for each in comparisons if each.error]
@@ -110,7 +142,9 @@ def _compare(
 ) -> Comparison:
     request, chunk = exchange.request, exchange.response.chunk
     recorded = read_values(chunk.actions).reshape(chunk.actions.rows, chunk.actions.columns)
-    which = request.source.robot, _timestamp(request.at), chunk.fingerprint
+    served = connection.description
+    robot, at = request.source.robot, _timestamp(request.at)
+    which = robot, at, served.policy_name, chunk.fingerprint, served.fingerprint
     replayed = None
     try:
         replayed = _ask_again(request.message, connection, timeout)
@@ -141,7 +175,7 @@ def _ask_again(message: pb.InferRequest, connection: Connection, timeout: float)
     return read_chunk(response, connection.description).actions
 
 
-def _print(chunks: list[Comparison], events: list[Event], fingerprint: str, as_json: bool) -> None:
+def _print(chunks: list[Comparison], events: list[Event], as_json: bool) -> None:
     compared = [each for each in chunks if each.difference is not None]
     worst = sorted(compared, key=lambda each: each.difference or 0, reverse=True)
     largest = worst[0].difference if worst else None
@@ -150,7 +184,7 @@ def _print(chunks: list[Comparison], events: list[Event], fingerprint: str, as_j
         keys = "time", "robot", "kind", "text"
         report = {
             "largest_difference": largest,
-            "fingerprint": fingerprint,
+            "fingerprint": chunks[-1].fingerprint,
             "chunks": list(map(asdict, chunks)),
             "events": [dict(zip(keys, row, strict=True)) for row in happenings],
         }
@@ -160,9 +194,11 @@ def _print(chunks: list[Comparison], events: list[Event], fingerprint: str, as_j
         print()
     rows = [(c.time, c.robot, f"{c.difference:.3g}", str(c.step), str(c.joint)) for c in worst[:5]]
     print_table([("TIME", "ROBOT", "LARGEST DIFFERENCES", "STEP", "JOINT"), *rows])
-    recorded_with = ", ".join(sorted({each.recorded_fingerprint for each in chunks}))
     print(f"\ncompared {len(compared)} of {len(chunks)} chunks")
-    print(plain(f"recorded with {recorded_with}, and replayed with {fingerprint}"))
+    for recorded, *now in sorted(
+        {(c.recorded_fingerprint, c.policy_name, c.fingerprint) for c in chunks}
+    ):
+        print(plain(f"recorded with {recorded}, and replayed with {name_checkpoint(*now)}"))
 
 
 def _local_time(at: int) -> datetime:

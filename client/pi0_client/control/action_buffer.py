@@ -41,7 +41,7 @@ class ActionBuffer:
     """Each tick: `splice` any chunk that came, `issue` if a request `is_due`, then `advance`."""
 
     def __init__(self, options: Options, description: Description) -> None:
-        self._options, self._hz, self._horizon = options, options.hz, description.horizon
+        self._options, self._hz = options, options.hz
         self.adapt_to(description)
         self._chunk: Floats = np.empty((0, 0), np.float32)
         self._row = 0  # the next one to hand out
@@ -56,7 +56,8 @@ class ActionBuffer:
         return len(self._chunk) - self._row
 
     def adapt_to(self, description: Description) -> None:
-        """Another checkpoint has the same horizon, but its own ranges and `n_action_steps`."""
+        """The horizon can change only between episodes, when there are no actions."""
+        self._horizon = description.horizon
         self._steps_between_requests = self._options.steps_between_requests(description)
         self.continuity = Continuity(description, self._hz)
 

@@ -48,6 +48,7 @@ class Statistics:
     delay_steps: int | None = None  # the longest recent wait for a chunk
     address: str | None = None
     fingerprint: str | None = None  # of the latest chunk
+    policy_name: str | None = None  # likewise
     far_state: tuple[int, ...] = ()  # likewise
     jpeg_quality: int | None = None  # None while frames are sent uncompressed
     dropped_records: int = 0  # entries that a slow or full disk kept out of the recording
@@ -72,6 +73,7 @@ class Observation(NamedTuple):
 class Request(NamedTuple):
     ticket: Ticket
     episode: int
+    fingerprint: str  # of the checkpoint that its observation was checked against
     frames: Frames
     prompt: str
     starved_ticks: int  # since the robot started
@@ -107,6 +109,7 @@ class ControlLoop:
         self._counts = Statistics()
         self._episode_steps = 0
         self.episode = 0
+        self.episode_checkpoints: set[tuple[str, str]] = set()  # policy names and fingerprints
         self.hold = Hold()
 
     @property
@@ -156,6 +159,7 @@ class ControlLoop:
 
     def reset(self, now: float) -> None:
         self.episode, self._reset_at, self._episode_steps = self.episode + 1, now, 0
+        self.episode_checkpoints = set()
         self._guards.forget()
         self._frozen.new_episode()
         self.drop_actions("reset() was called")
@@ -211,6 +215,8 @@ class ControlLoop:
             log.warning("the state is far from the training data at %s", list(outcome.far_state))
         self._counts.chunks += 1
         self._counts.fingerprint, self._counts.far_state = outcome.fingerprint, outcome.far_state
+        self._counts.policy_name = outcome.policy_name or None
+        self.episode_checkpoints.add((outcome.policy_name, outcome.fingerprint))
         self._setback = None
         return outcome
 
@@ -220,15 +226,15 @@ class ControlLoop:
             return None
         if self.hold.reason is not None:
             return None
-        if problem := options.rate_problem(description):
+        if problem := options.problem_with(description):
             raise PolicyError(problem)
         images, stamps = observation.images, observation.stamps
-        self._cameras.check(description, images)
+        selected = self._cameras.select(description, images)
         if old := check_stamps(stamps, images, now, self._reset_at, options.max_sensor_age):
             self._setback = f"the readings of {old} are from before reset()"
             return None
         state = read_state(observation.state)
-        frames, has_changed = self._copier.copy(images)
+        frames, has_changed = self._copier.copy(selected)
         if not options.allow_frozen_cameras:
             ignored = {n for c in description.cameras if c.use == "ignored" for n in c.names}
             shown = [name for name in frames if name not in ignored]
@@ -238,7 +244,8 @@ class ControlLoop:
         starved, seed = self._counts.starved_ticks, options.seed
         if seed is not None:
             seed = chunk_seed(seed, self.episode, self._episode_steps)
-        return Request(ticket, self.episode, frames, observation.prompt, starved, seed)
+        fingerprint, prompt = description.fingerprint, observation.prompt
+        return Request(ticket, self.episode, fingerprint, frames, prompt, starved, seed)
 
     def next_action(self, now: float, state: ArrayLike) -> Floats | None:
         buffer, description, counts = self._buffer, self._description, self._counts

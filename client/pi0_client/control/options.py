@@ -1,8 +1,10 @@
 """What a robot's program chose when it made its Controller. docs/client.md explains each."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from numbers import Integral
+from typing import Any
 
 from pi0_client.wire.names import Joints
 from pi0_client.wire.replies import Description
@@ -13,6 +15,7 @@ _PROMISED_SHARE = 0.9  # a server answers within this much of a declared deadlin
 @dataclass(frozen=True, kw_only=True)
 class Options:
     hz: float
+    policy: str = ""  # empty if it named none
     name: str = "robot"
     replan_after: int | None = None
     stop_and_wait: bool = False
@@ -28,6 +31,10 @@ class Options:
     bgr: bool = False
     jpeg_quality: int | None = None
     compress: bool = True
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
         if not 0 < self.hz < math.inf:
@@ -51,6 +58,16 @@ class Options:
         buffered = (description.horizon - self.steps_between_requests(description)) / self.hz
         for_the_server = max(buffered - round_trip - 1 / self.hz, buffered / 4)
         return min(for_the_server / _PROMISED_SHARE, buffered)
+
+    def problem_with(self, description: Description) -> str | None:
+        """Why this checkpoint would move this robot at the wrong speed."""
+        if description.horizon == 1 and not self.stop_and_wait:
+            return (
+                "the checkpoint's chunks have one action, so none can be asked for ahead, and the "
+                "robot would hold on every other tick; pass stop_and_wait=True, and call wait() "
+                "after a None"
+            )
+        return self.rate_problem(description)
 
     def rate_problem(self, description: Description) -> str | None:
         trained_hz = description.control_hz

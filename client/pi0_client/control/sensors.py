@@ -20,6 +20,7 @@ class CameraSet:
     def __init__(self, absent: Collection[str] = ()) -> None:
         self._absent = set(absent)
         self._seen: set[str] = set()
+        self._accepted: set[str] = set()  # names that a checkpoint has known, so no slips
 
     def expected(self, description: Description) -> list[str]:
         return [
@@ -30,12 +31,15 @@ class CameraSet:
             or (camera.use == "optional" and self._absent.isdisjoint(camera.names))
         ]
 
-    def check(self, description: Description, images: Mapping[str, Any]) -> None:
+    def select(self, description: Description, images: Mapping[str, Any]) -> dict[str, Any]:
+        """The images to send: all, but for cameras that an update of the policy has dropped."""
         check_names(images)
         keys = {name: camera.key for camera in description.cameras for name in camera.names}
+        usable = {n for c in description.cameras if c.use != "empty" for n in c.names}
         expected = self.expected(description)
-        if unknown := sorted({*images, *self._absent} - keys.keys()):
+        if unknown := sorted({*images, *self._absent} - keys.keys() - self._accepted):
             raise InvalidObservation(f"unknown cameras {unknown}; this checkpoint has {expected}")
+        images = {n: image for n, image in images.items() if n in usable or n not in self._accepted}
         sent = {keys[name] for name in images}
         if missing := [key for key in expected if key not in sent]:
             raise InvalidObservation(
@@ -43,6 +47,8 @@ class CameraSet:
                 "one of them, name it in Controller(absent_cameras=[...])"
             )
         self._seen |= sent
+        self._accepted |= usable & {*images, *self._absent}
+        return images
 
 
 class _FirstSeen(NamedTuple):

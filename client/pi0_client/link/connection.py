@@ -1,14 +1,16 @@
-"""One Infer stream to one server."""
+"""One Infer stream to one checkpoint of one server."""
 
 import itertools
 import math
 import os
 import queue
+import re
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import grpc
@@ -21,14 +23,21 @@ from pi0_client.errors import (
     ServerFull,
     ServerUnavailable,
     Unauthorized,
+    UnknownPolicy,
 )
 from pi0_client.wire.replies import read_description
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import PolicyServiceStub
 
+CONNECT_SECONDS = 2.0  # for one of several replicas, before it counts as down
 _INFER = "/pi0.v1.PolicyService/Infer"
 _MOST_SIDE_BY_SIDE = 32  # enough to fill the next batch while one runs
 _GOODBYE_SECONDS = 0.5
+_HUNG_UP = re.compile(
+    "socket closed|connection reset|end of tcp stream|endpoint closed|wrong_version_number", re.I
+)
+_NEEDS_TLS = "If the server uses TLS, this client needs tls or ca in its credentials"
+_NEEDS_NO_TLS = "The server may not use TLS, or may want this client's certificate"
 _CHANNEL_OPTIONS = (
     # A socket of its own: no queueing behind another robot's frames, and no inherited back-off.
     ("grpc.use_local_subchannel_pool", 1),
@@ -56,7 +65,9 @@ Events: TypeAlias = "queue.SimpleQueue[object]"
 class Connection:
     """Open from construction until it is closed or breaks; it never reconnects. Thread-safe.
 
-    What the server says, and the end of the stream, go to `events` as `Heard` and `Broke`.
+    `wanted` is the policy, the robot's name, and the checkpoint that it would like to keep. The
+    stream is for the one in `description`. What the server says, and the end of the stream, go to
+    `events` as `Heard` and `Broke`.
     """
 
     def __init__(
@@ -64,30 +75,31 @@ class Connection:
         address: str,
         credentials: Credentials,
         timeout: float,
+        wanted: pb.Choice,
         name: str | None = None,
         events: "Events | None" = None,
     ) -> None:
         self.address = address
         self.broken: PolicyError | None = None
-        self.is_draining = self.takes_status = False
+        self.is_draining = self.is_outdated = self.takes_status = self.takes_episodes = False
         self.latest_order: pb.Order | None = None
         self._events = events
         self._round_trip_ms, metadata = 0.0, credentials.metadata()
-        self._metadata = metadata
-        self._channel = open_channel(address, name, credentials)
-        started = time.monotonic()
+        self._metadata, self._uses_tls = metadata, credentials.uses_tls
+        self._open_channel = partial(open_channel, address, name, credentials)
+        self._channel = self._open_channel()
+        self.quickest_round_trip = math.inf  # less the server's own time
         try:
-            described = PolicyServiceStub(self._channel).Describe(
-                pb.DescribeRequest(), timeout, metadata
-            )
-        except grpc.RpcError as error:
+            self.description = read_description(self._describe(wanted, timeout))
+            self._check_name(wanted.policy)
+        except PolicyError:
             self._channel.close()
-            # Only here: a stream that loses its token may yet get in again with a new one.
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                raise Unauthorized(f"{address} refused this robot: {error.details()}") from None
-            raise self._failure(error) from None
-        self.quickest_round_trip = time.monotonic() - started  # less the server's own time
-        self.description = read_description(described)
+            raise
+        self._choice = pb.Choice(
+            policy=self.description.policy_name,
+            robot=wanted.robot,
+            fingerprint=self.description.fingerprint,
+        )
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._waiting: dict[int, tuple[Future[pb.InferResponse] | None, float]] = {}
@@ -102,10 +114,7 @@ class Connection:
 
     def count_robots(self, timeout: float) -> int:
         """How many have joined now. It also measures `quickest_round_trip` again."""
-        started, stub = time.monotonic(), PolicyServiceStub(self._channel)
-        robots: int = stub.Describe(pb.DescribeRequest(), timeout, self._metadata).robots
-        self.quickest_round_trip = min(self.quickest_round_trip, time.monotonic() - started)
-        return robots
+        return self._describe(self._choice, timeout).robots
 
     def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
         reply: Future[pb.InferResponse] = Future()
@@ -115,7 +124,8 @@ class Connection:
     def post(self, request: pb.InferRequest, reply: Future[pb.InferResponse] | None = None) -> int:
         """Give the request its id, and queue it. Return its size in bytes."""
         request.request_id = next(self._ids)
-        request.report.round_trip_ms, self._round_trip_ms = self._round_trip_ms, 0.0
+        if request.frames:
+            request.report.round_trip_ms, self._round_trip_ms = self._round_trip_ms, 0.0
         message = self._serialize(request)
         with self._lock:
             if self.broken:
@@ -123,6 +133,19 @@ class Connection:
             self._waiting[request.request_id] = reply, time.monotonic()
             self._outbox.put(message)
         return len(message)
+
+    def send_apart(self, request: pb.InferRequest, timeout: float) -> pb.InferResponse:
+        """To the same server, though the stream has ended. It waits for the link to come back."""
+        with self._open_channel() as channel:
+            infer: grpc.UnaryUnaryMultiCallable[bytes, pb.InferResponse] = channel.unary_unary(
+                _INFER, None, pb.InferResponse.FromString
+            )
+            try:
+                return infer(
+                    request.SerializeToString(), timeout, self._metadata, wait_for_ready=True
+                )
+            except grpc.RpcError as error:
+                raise self._failure(error) from None
 
     def tell(self, status: pb.Status) -> None:
         if self.takes_status and not self.broken:
@@ -177,6 +200,27 @@ class Connection:
             if reply:
                 reply.set_exception(self.broken)
 
+    def _describe(self, wanted: pb.Choice, timeout: float) -> pb.DescribeResponse:
+        started, stub = time.monotonic(), PolicyServiceStub(self._channel)
+        try:
+            described = stub.Describe(pb.DescribeRequest(choice=wanted), timeout, self._metadata)
+        except grpc.RpcError as error:
+            # Only here: a stream that loses its token may yet get in again with a new one.
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                refusal = f"{self.address} refused this robot: {error.details()}"
+                raise Unauthorized(refusal) from None
+            raise self._failure(error) from None
+        self.quickest_round_trip = min(self.quickest_round_trip, time.monotonic() - started)
+        return described
+
+    def _check_name(self, wanted: str) -> None:
+        """A server from before policies had names ignores the one that it is asked for."""
+        if wanted and wanted != self.description.policy_name:
+            raise UnknownPolicy(
+                f"{self.address} is too old to tell whether it serves the policy {wanted!r}; "
+                "upgrade it, and give it that name"
+            )
+
     def _receive(self) -> None:
         reason: PolicyError = ServerUnavailable(f"{self.address} ended the stream")
         try:
@@ -196,6 +240,7 @@ class Connection:
         if self._changed_checkpoint(response):
             return response
         self.is_draining |= response.notice == pb.NOTICE_DRAINING
+        self.is_outdated |= response.notice == pb.NOTICE_OUTDATED
         if response.notice == pb.NOTICE_ORDER:
             self.latest_order = response.order
         with self._lock:
@@ -226,6 +271,8 @@ class Connection:
         return response
 
     def _serialize(self, request: pb.InferRequest) -> bytes:
+        if not request.HasField("episode"):  # which names its own checkpoint
+            request.choice.CopyFrom(self._choice)
         message = request.SerializeToString()
         if len(message) > (limit := self.description.max_message_bytes):
             raise InvalidObservation(f"the request has {len(message)} bytes; the limit is {limit}")
@@ -241,9 +288,19 @@ class Connection:
     def _failure(self, error: grpc.RpcError) -> PolicyError:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return PolicyError(f"{self.address} is a gRPC server, but not pi0-serve")
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            return UnknownPolicy(f"{self.address}: {error.details()}")
         full = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         kind = ServerFull if full else ServerUnavailable
-        return kind(f"{self.address} is unavailable: {error.details()}")
+        return kind(f"{self.address} is unavailable: {explain(error, self._uses_tls)}")
+
+
+def explain(error: grpc.RpcError, uses_tls: bool) -> str:
+    """What gRPC said, and the likely cause if a server answered, but no connection came of it."""
+    details = str(error.details())
+    if "failed to connect" in details and _HUNG_UP.search(details):
+        return f"{details}. {_NEEDS_NO_TLS if uses_tls else _NEEDS_TLS}"
+    return details
 
 
 def open_channel(address: str, name: str | None, credentials: Credentials) -> grpc.Channel:

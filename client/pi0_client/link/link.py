@@ -14,9 +14,16 @@ from typing import Any, NamedTuple
 from pi0_client.control.loop import Hold, Reply, Request
 from pi0_client.control.options import Options
 from pi0_client.credentials import Credentials
-from pi0_client.errors import InferenceFailed, PolicyError, ServerFull, ServerUnavailable
+from pi0_client.errors import (
+    InferenceFailed,
+    PolicyError,
+    ServerFull,
+    ServerUnavailable,
+    Superseded,
+)
 from pi0_client.link.connection import Broke, Connection, Events, Heard
-from pi0_client.link.failover import Failover, Search, Verdict
+from pi0_client.link.failover import Failover, Purpose, Search, Verdict
+from pi0_client.link.outcomes import Outcomes
 from pi0_client.link.search import SearchEnded, Searcher
 from pi0_client.link.sender import Sender
 from pi0_client.link.vitals import TickCounts, Vitals
@@ -43,6 +50,7 @@ class Status(NamedTuple):
 
 class _NewEpisode(NamedTuple):
     number: int
+    ended: pb.Episode | None  # the outcome of the one before
 
 
 class _Stop:
@@ -66,6 +74,7 @@ class Link:
         self.tick_counts = 0, 0  # as in TickCounts; the control thread replaces it on each tick
         self._process = os.getpid()
         self._track = track
+        self._has_left = threading.Event()
 
         # Only the link's thread uses these.
         chance = random.Random()  # its own, since robots often seed the global one alike
@@ -73,6 +82,7 @@ class Link:
         self._searcher = Searcher(addresses, credentials, self._events)
         self._sender = Sender(options, track)
         self._vitals = Vitals()
+        self._outcomes = Outcomes()
         self._connection: Connection | None = None
         self._unsent: Request | None = None
         self._found: dict[Search, Connection] = {}  # replicas that are joined, but not moved to
@@ -102,19 +112,17 @@ class Link:
     def submit(self, request: Request) -> None:
         self._events.put(request)
 
-    def start_episode(self, number: int) -> None:
-        self._events.put(_NewEpisode(number))
+    def start_episode(self, number: int, ended: pb.Episode | None) -> None:
+        self._events.put(_NewEpisode(number, ended))
 
     def stop(self) -> None:
         """It takes no lock, so the garbage collector may call it from anywhere."""
         self._events.put(_Stop())
 
     def join(self) -> None:
-        """Until the replica has been left, and the recording is on the disk."""
-        while os.getpid() == self._process and self._status.address and self._thread.is_alive():
-            self._thread.join(0.01)
-        if self._track and os.getpid() == self._process:
-            self._track.recorder.close()
+        """Until outcomes are counted, the replica is left, and the recording is on the disk."""
+        if os.getpid() == self._process:
+            self._has_left.wait()
 
     def _leave_at_exit(self) -> None:
         """Or a program that ends without `close` would show as a robot that is cut off."""
@@ -149,6 +157,8 @@ class Link:
         elif isinstance(event, _NewEpisode):
             self._failover.start_episode(event.number)
             self._unsent = None
+            if event.ended is not None:
+                self._outcomes.add(event.ended)
         elif isinstance(event, SearchEnded):
             self._on_search_ended(event)
         elif isinstance(event, Heard) and event.connection is self._connection:
@@ -171,9 +181,13 @@ class Link:
             self._vitals.sample(now, TickCounts(*self.tick_counts))
             self._send_status()
         connection, request = self._connection, self._unsent
+        if connection:
+            self._outcomes.send(connection)
         if connection and request and self._failover.may_send and self._sender.has_capacity:
             self._unsent = None
             try:
+                if request.fingerprint != connection.description.fingerprint:
+                    raise Superseded("the robot has moved to another checkpoint")
                 self._sender.send(request, connection)
                 self._failover.silence.start(time.monotonic())
             except Exception as error:
@@ -184,6 +198,8 @@ class Link:
         failover.silence.hear(heard.at)
         if response.notice == pb.NOTICE_DRAINING:
             failover.on_draining()
+        elif response.notice == pb.NOTICE_OUTDATED:
+            failover.on_outdated()
         elif response.notice == pb.NOTICE_ORDER:
             self._vitals.obey(response.order)
             self._confirm_hold()
@@ -219,6 +235,8 @@ class Link:
             self._found[ended.search] = ended.outcome
             return
         error, was_needed = ended.outcome, self._failover.end_search(ended.search, time.monotonic())
+        if ended.search.purpose is Purpose.UPDATE:
+            log.warning("this robot keeps its old checkpoint for now: %s", error)
         if was_needed and str(error):  # one with no text had no other address to try
             if str(error) != str(self._status.problem):
                 log.warning("no replica takes this robot yet: %s", error)
@@ -234,8 +252,10 @@ class Link:
         if verdict is Verdict.STAY or new.broken or new.is_draining:
             return new.close()
         self._failover.on_moved(new.address, new.description, now)
+        if new.is_outdated:  # it said so before it was ours
+            self._failover.on_outdated()
         self._connection, moves = new, self._status.moves + bool(old)
-        self._record("move" if old else "join", f"{new.address}, {new.description.fingerprint}")
+        self._record("move" if old else "join", f"{new.address}, {new.description.checkpoint}")
         self._vitals.on_moved(new.latest_order)
         self._confirm_hold()
         self._publish(address=new.address, description=new.description, problem=None, moves=moves)
@@ -243,7 +263,9 @@ class Link:
         self._reply(*self._sender.abandon(silent, now, was_silent=True))
         if old:
             threading.Thread(target=old.leave, name="pi0-leave", daemon=True).start()
-            log.info("moved from %s to %s", old.address, new.address)
+            log.info(
+                "moved from %s to %s, %s", old.address, new.address, new.description.checkpoint
+            )
 
     def _record(self, kind: str, text: str) -> None:
         if self._track:
@@ -258,13 +280,17 @@ class Link:
         self.changed.set()
 
     def _leave(self) -> None:
-        for connection in self._found.values():
-            connection.close()
-        if self._connection:
-            self._connection.leave()
-        self._publish(address=None)
-        if self._track:
-            self._track.recorder.close()
+        try:
+            for connection in self._found.values():
+                connection.close()
+            if self._connection:
+                self._outcomes.finish(self._connection)
+                self._connection.leave()
+            self._publish(address=None)
+            if self._track:
+                self._track.recorder.close()
+        finally:
+            self._has_left.set()
         atexit.unregister(self._leave_at_exit)
         while self._searches:  # one may yet join a replica
             if isinstance(event := self._events.get(), SearchEnded):

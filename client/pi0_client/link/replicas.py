@@ -6,9 +6,15 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from pi0_client.errors import PolicyError, ServerFull, ServerUnavailable, Unauthorized
+from pi0_client.errors import (
+    PolicyError,
+    ServerFull,
+    ServerUnavailable,
+    Unauthorized,
+    UnknownPolicy,
+)
 from pi0_client.link.connection import Connection
 
 _HEAD_START = 0.05  # each attempt's, so that a frozen replica delays the search by no more
@@ -56,22 +62,24 @@ def resolve(name: str) -> list[str]:
     ]
 
 
+def outcome_of(attempt: Callable[[str], Connection], address: str) -> Connection | PolicyError:
+    try:
+        return attempt(address)
+    except PolicyError as error:
+        return error
+    except Exception as error:
+        return ServerUnavailable(f"{address}: {error!r}")
+
+
 def first_to_accept(addresses: Sequence[str], attempt: Callable[[str], Connection]) -> Connection:
     outcomes: queue.SimpleQueue[tuple[str, Connection | PolicyError]] = queue.SimpleQueue()
     decided = threading.Lock()
 
     def run(address: str) -> None:
-        try:
-            connection = attempt(address)
-        except Exception as error:
-            reason = (
-                error
-                if isinstance(error, PolicyError)
-                else ServerUnavailable(f"{address}: {error!r}")
-            )
-            outcomes.put((address, reason))
-        else:
-            outcomes.put((address, connection)) if decided.acquire(False) else connection.close()
+        outcome = outcome_of(attempt, address)
+        if isinstance(outcome, Connection) and not decided.acquire(False):
+            return outcome.close()
+        outcomes.put((address, outcome))
 
     untried, errors = list(addresses), dict[str, PolicyError]()
     while len(errors) < len(addresses):
@@ -89,6 +97,11 @@ def first_to_accept(addresses: Sequence[str], attempt: Callable[[str], Connectio
         while not isinstance(outcome, Connection):
             _, outcome = outcomes.get()
         return outcome
-    found = {type(error) for error in errors.values()}
-    kind = next((kind for kind in (ServerFull, Unauthorized) if kind in found), ServerUnavailable)
-    raise kind("; ".join(sorted(map(str, errors.values()))[:4]))
+    raise all_failed(errors.values())
+
+
+def all_failed(errors: Collection[PolicyError]) -> PolicyError:
+    """One error for those of several replicas, of the kind that says the most."""
+    found, telling = {type(error) for error in errors}, (ServerFull, Unauthorized, UnknownPolicy)
+    kind = next((kind for kind in telling if kind in found), ServerUnavailable)
+    return kind("; ".join(sorted(map(str, errors))[:4]))

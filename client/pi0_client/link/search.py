@@ -1,5 +1,6 @@
 """Carrying out a search: joining a replica that meets the robot's requirements."""
 
+import logging
 import uuid
 from collections.abc import Sequence
 from functools import partial
@@ -7,13 +8,16 @@ from typing import NamedTuple
 
 from pi0_client.control.sensors import CameraSet
 from pi0_client.credentials import Credentials
-from pi0_client.errors import PolicyError, ServerUnavailable
-from pi0_client.link.connection import Connection, Events
-from pi0_client.link.failover import Search
+from pi0_client.errors import PolicyError, ServerUnavailable, UnknownPolicy
+from pi0_client.link import agreement
+from pi0_client.link.connection import CONNECT_SECONDS, Connection, Events
+from pi0_client.link.failover import Purpose, Search
 from pi0_client.link.replicas import Directory, first_to_accept
+from pi0_client.wire.replies import Description
 from pi0_proto import policy_pb2 as pb
 
-_CONNECT_SECONDS = 2.0
+log = logging.getLogger("pi0_client")
+
 _BALANCE_CANDIDATES = 2
 _NEAR_SECONDS = 0.02  # a round trip that changes no deadline
 
@@ -28,33 +32,74 @@ class Searcher:
         self._directory, self._credentials = Directory(addresses), credentials
         self._events = events
         self._robot_id = uuid.uuid4().hex
+        self._other_policies: set[str] = set()  # those that it has warned of
 
     def run(self, search: Search) -> None:
         """It blocks, so it gets a thread of its own. Its outcome is an event."""
-        here = search.here
         outcome: Connection | PolicyError
         try:
-            order = [
-                a for a in self._directory.candidates(last=here) if a != here or search.try_here
-            ]
-            most = None if search.fewer_robots_than is None else _BALANCE_CANDIDATES
-            outcome = first_to_accept(order[:most], partial(self._join, search))
+            outcome = self._find(search)
         except Exception as error:
             outcome = error if isinstance(error, PolicyError) else PolicyError(repr(error))
         self._events.put(SearchEnded(search, outcome))
 
-    def _join(self, search: Search, address: str) -> Connection:
-        name = self._directory.name_of(address)
-        connection = Connection(address, self._credentials, _CONNECT_SECONDS, name, self._events)
+    def _find(self, search: Search) -> Connection:
+        here, needs = search.here, search.requirements
+        if here and search.purpose is Purpose.UPDATE:  # the others may not have the update yet
+            return self._join(search, None, here)
+        known = self._directory.candidates(last=here)
+        order = [address for address in known if address != here or search.try_here]
+        if search.purpose is Purpose.BALANCE:
+            order = order[:_BALANCE_CANDIDATES]
+
+        def join(policy: Description | None) -> Connection:
+            """One that serves the same policy as this, or with None, any that answers."""
+            return first_to_accept(order, partial(self._join, search, policy))
+
+        ask_all = partial(agreement.ask_all, known, partial(self._connect, search))
+        if needs.policy or len(known) == 1:
+            return join(None)
+        if needs.current is None:
+            return join(agreement.first_policy(ask_all()))
+        if needs.options.allow_checkpoint_change:
+            return join(None)
+        try:
+            return join(needs.current)
+        except PolicyError:
+            if needs.fingerprint or not self._other_policies:
+                raise
+            answers = ask_all()
+            if not agreement.has_another(answers, needs.current):
+                raise
+        return join(agreement.next_policy(answers, needs.current, None if search.drained else here))
+
+    def _connect(self, search: Search, address: str) -> Connection:
+        needs, name = search.requirements, self._directory.name_of(address)
+        wanted = pb.Choice(
+            policy=needs.policy, robot=needs.options.name, fingerprint=needs.fingerprint or ""
+        )
+        return Connection(address, self._credentials, CONNECT_SECONDS, wanted, name, self._events)
+
+    def _join(self, search: Search, policy: Description | None, address: str) -> Connection:
+        connection = self._connect(search, address)
         try:
             offered, most_robots = connection.description, search.fewer_robots_than
+            is_other = policy is not None and not agreement.are_one_policy(policy, offered)
+            if is_other and offered.checkpoint not in self._other_policies:
+                self._other_policies.add(offered.checkpoint)
+                log.warning(
+                    "%s serves %s, which may be an update of this robot's policy, or another. %s",
+                    *(address, offered.checkpoint, agreement.ADVICE),
+                )
             if unmet := search.requirements.unmet_by(offered):
                 raise PolicyError(f"{address} cannot take over: {unmet}")
+            if is_other:
+                raise UnknownPolicy(f"{address} may serve another policy: {offered.checkpoint}")
             if most_robots is not None and offered.robots >= most_robots:
                 raise ServerUnavailable(f"{address} is no less busy")
             for _ in range(2):
                 if connection.quickest_round_trip > _NEAR_SECONDS:
-                    connection.count_robots(_CONNECT_SECONDS)  # the first call had to connect too
+                    connection.count_robots(CONNECT_SECONDS)  # the first call had to connect too
             options = search.requirements.options
             steps = options.steps_between_requests(offered)
             join = pb.Join(
@@ -64,15 +109,16 @@ class Searcher:
                 deadline_ms=1e3 * options.usual_deadline(offered, connection.quickest_round_trip),
                 cameras=len(CameraSet(options.absent_cameras).expected(offered)),
             )
-            response = connection.send(pb.InferRequest(join=join)).result(_CONNECT_SECONDS)
+            response = connection.send(pb.InferRequest(join=join)).result(CONNECT_SECONDS)
             if not response.HasField("joined"):
                 raise PolicyError(f"{address} refused to be joined: {response.error.message}")
             if most_robots is not None:
                 # On a slow link, several robots may be making this same move at once.
                 fair_share = (most_robots + 1 + offered.robots) / 2
-                if connection.count_robots(_CONNECT_SECONDS) > fair_share:
+                if connection.count_robots(CONNECT_SECONDS) > fair_share:
                     raise ServerUnavailable(f"{address} has taken enough robots meanwhile")
             connection.takes_status = response.joined.takes_status
+            connection.takes_episodes = response.joined.takes_episodes
         except BaseException:
             connection.close()
             raise

@@ -1,4 +1,4 @@
-"""Joints by name, which the wire has by position, and robots' names."""
+"""Joints by name, which the wire has by position, and the names of robots and policies."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,19 @@ LONGEST_ROBOT_NAME, LONGEST_HOLD_REASON = 64, 200
 
 
 def read_robot_name(name: str) -> str:
-    """In one form, so that a hold finds a robot however its name's accents were typed."""
+    return _read_name(name, "a robot's")
+
+
+def read_policy_name(name: str | None) -> str:
+    """Empty for None, as on the wire."""
+    return "" if name is None else _read_name(name, "a policy's")
+
+
+def _read_name(name: str, whose: str) -> str:
+    """In one form, so that a name is found however its accents were typed."""
     text = unicodedata.normalize("NFC", name).strip() if isinstance(name, str) else ""
     if not 0 < len(text) <= LONGEST_ROBOT_NAME or any("\ud800" <= c <= "\udfff" for c in text):
-        raise ValueError(f"a robot's name must be text of 1 to {LONGEST_ROBOT_NAME} characters")
+        raise ValueError(f"{whose} name must be text of 1 to {LONGEST_ROBOT_NAME} characters")
     return text
 
 

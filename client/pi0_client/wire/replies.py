@@ -56,6 +56,12 @@ class Description:
     robots: int
     state_ranges: Ranges | None
     action_ranges: Ranges | None
+    policy_name: str = ""  # empty if the server gives its only policy no name
+
+    @property
+    def checkpoint(self) -> str:
+        """For people to read."""
+        return name_checkpoint(self.policy_name, self.fingerprint)
 
     @property
     def state_keys(self) -> tuple[str, ...]:
@@ -89,6 +95,7 @@ class Chunk:
     far_state: tuple[int, ...] = ()  # the joints that were far from the training data
     continued_steps: int = 0  # the first rows, which were made to follow the leftover
     action_names: tuple[str, ...] = ()
+    policy_name: str = ""
 
     @property
     def named_actions(self) -> list[dict[str, float]]:
@@ -96,6 +103,10 @@ class Chunk:
 
 
 _TIMINGS = attrgetter(*(field.name for field in fields(Timings)))
+
+
+def name_checkpoint(policy_name: str, fingerprint: str) -> str:
+    return f"{policy_name!r} ({fingerprint})" if policy_name else fingerprint
 
 
 def read_description(message: pb.DescribeResponse) -> Description:
@@ -145,6 +156,7 @@ def read_chunk(response: pb.InferResponse, description: Description) -> Chunk:
         tuple(chunk.far_state),
         chunk.continued_steps,
         description.action_names,
+        description.policy_name,
     )
 
 
