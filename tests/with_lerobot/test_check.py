@@ -9,6 +9,7 @@ import pytest
 from pi0_server.policies.loading import load_policy
 from pi0_server.settings import Settings
 from testkit import in_lerobot
+from testkit.policies_file import PoliciesFile
 
 FAULTS = ("none", "swapped", "reordered", "reordered_with_names", "centimetres", "half_rate")
 TOP = "observation.images.top"
@@ -32,6 +33,7 @@ def ran(lerobot_python, serve, folder):
         demo() as right,
         demo(control_hz=None, num_steps=10) as fewer_steps,
         demo(num_steps=1) as one_step,
+        serve(policies=PoliciesFile(folder / "policies.json").write(a="demo", b="demo")) as both,
         socket.socket() as unused,
     ):
         unused.bind(("127.0.0.1", 0))
@@ -41,6 +43,8 @@ def ran(lerobot_python, serve, folder):
             "unknown rate": ("half_rate", fewer_steps.address),
             "fewer steps": ("none", right.address, fewer_steps.address),
             "one step": ("none", right.address, one_step.address),
+            "two policies": ("none", both.address, "--policy=a", "--second-policy=b", "--frames=4"),
+            "no policy": ("none", both.address),
             "markup": ("none", right.address, "--prompt", MARKUP, "--frames=1"),
             "no dataset": ("missing", right.address),
             "no server": ("none", f"127.0.0.1:{unused.getsockname()[1]}", "--timeout=0.2"),
@@ -66,6 +70,8 @@ def ran(lerobot_python, serve, folder):
         ("unknown rate", 1, "Wrong frame rate.* 25 .* about 50"),
         ("fewer steps", 0, "(?s)Between the two.*PASS.*PASS"),
         ("one step", 1, "(?s)PASS.*FAIL.*where that of"),
+        ("two policies", 0, "(?s)PASS .*/a.*PASS .*/b"),
+        ("no policy", 2, "'a'.*'b'"),
         ("no dataset", 2, "neither a folder"),
         ("no server", 2, "unavailable"),
     ],

@@ -40,7 +40,7 @@ def ran(lerobot_python, serve, make_policy, folder):
         serve(load_policy(Settings(checkpoint="demo", device="cpu", max_batch=1))) as demo,
         serve(dataclasses.replace(rover_policy, engine=stalling)) as rover,
         serve(rover_policy) as healthy_rover,
-        serve(aloha_policy) as aloha,
+        serve(aloha_policy, policy_name="aloha") as aloha,
     ):
 
         def rollout(name, *arguments):
@@ -64,7 +64,8 @@ def ran(lerobot_python, serve, make_policy, folder):
                 *("--eval.n_episodes=2", "--eval.batch_size=2", "--eval.use_async_envs=false"),
                 '--rename_map={"observation.images.top": "observation.images.cam_high"}',
                 '--policy.absent_cameras=["cam_left_wrist", "cam_right_wrist"]',
-                *(f"--seed={seed}", f"--output_dir={folder / name}", *flags),
+                *(f"--seed={seed}", f"--output_dir={folder / name}", "--policy.policy=aloha"),
+                *flags,
             ]
 
         in_steps = ("--robot.waits=true", "--policy.stop_and_wait=true", "--policy.seed=0")

@@ -4,20 +4,24 @@ import subprocess
 
 SCRIPT = """
 from unittest import mock
+import numpy as np
 from lerobot_policy_pi0serve import configuration_pi0serve as configuration
 from lerobot_policy_pi0serve.engine import ControllerEngine
-from pi0_client import InvalidObservation
+from pi0_client import InvalidObservation, settings
 
-def start(state_keys, action_names, joints):
+def make_engine(state_keys, action_names, joints):
     described = mock.Mock(
         state_keys=state_keys, action_names=action_names, action_dim=2, cameras=(), control_hz=None
     )
-    with mock.patch.object(configuration.Pi0ServeConfig, "_describe", lambda _: ("", described)):
+    with mock.patch.object(configuration, "describe_replicas", lambda *_: ("", described)):
         config = configuration.Pi0ServeConfig(name="left", record="here", record_megabytes=5)
     features = {"observation.state": {"names": joints}}
-    with mock.patch.object(configuration, "Controller") as made:
+    return ControllerEngine(config, mock.Mock(), {}, features, joints, "task", 30)
+
+def start(*case):
+    with mock.patch.object(settings, "Controller") as made:
         try:
-            ControllerEngine(config, mock.Mock(), {}, features, joints, "task", 30)
+            make_engine(*case)
         except InvalidObservation as error:
             return str(error)
     return [made.call_args.kwargs[key] for key in ("name", "record", "record_megabytes")]
@@ -27,6 +31,13 @@ assert "Set action_names" in start(names, (), backwards)
 assert "Set state_names" in start((), names, backwards)
 for case in ((names, (), same), ((), names, same), (names, names, backwards), ((), (), backwards)):
     assert start(*case) == ["left", "here", 5], case
+
+# The robot's own checkpoint may be a canary, whose joints are in another order.
+canary = mock.Mock(state_keys=("b", "a"), action_names=("b", "a"), action_dim=2, cameras=())
+with mock.patch.object(settings, "Controller") as made:
+    made().description, made().step.return_value = canary, np.array([20.0, 10.0])
+    action = make_engine(names, names, same).get_action({"observation.state": np.array([1, 2])})
+assert made().step.call_args.args[1].tolist() == [2, 1] and action.tolist() == [10, 20]
 """
 
 

@@ -35,13 +35,16 @@ def test_after_a_stall_the_robot_stays_where_the_lookahead_took_it(report):
     assert after == before[-1:]
 
 
-def test_the_name_and_the_recording_reach_the_controller(report):
+def test_the_names_and_the_recording_reach_the_controller(report):
     script = """
 from unittest import mock
-from pi0_ros import parameters
-with mock.patch.object(parameters, "Controller") as made:
-    parameters.Parameters(name=7, record="here", record_megabytes=5).make_controller()
-given = made.call_args.kwargs
-assert (given["name"], given["record"], given["record_megabytes"]) == ("7", "here", 5)
+from pi0_client import settings
+from pi0_ros.parameters import Parameters
+given = {"name": 7, "policy": 8, "record": "here", "record_megabytes": 5, "cameras": "top"}
+node = mock.Mock()
+node.declare_parameter = lambda name, default, _: mock.Mock(value=given.get(name, default))
+with mock.patch.object(settings, "Controller") as made:
+    Parameters.declare(node).make_controller()
+assert [made.call_args.kwargs[key] for key in list(given)[:4]] == ["7", "8", "here", 5]
 """
     subprocess.run([os.environ["ROS_PYTHON"], "-c", script], check=True)

@@ -15,8 +15,8 @@ from lerobot.utils.constants import OBS_STATE
 from numpy.typing import NDArray
 
 from lerobot_policy_pi0serve.configuration_pi0serve import Pi0ServeConfig
-from lerobot_policy_pi0serve.matching import match_cameras, match_joints
-from pi0_client import InvalidObservation, PolicyError
+from lerobot_policy_pi0serve.matching import match_robot
+from pi0_client import PolicyError
 from pi0_client.control.options import Options
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class ControllerEngine(InferenceEngine):
         features: dict[str, Any], action_keys: list[str], task: str, fps: float,
     ) -> None:  # fmt: skip
         super().__init__(task)
-        description, state_keys = config.description, features[OBS_STATE]["names"]
+        description = config.description
         rate = Options(hz=fps, allow_other_hz=config.allow_other_hz)
         if rate.rate_problem(description):
             raise PolicyError(
@@ -73,31 +73,12 @@ class ControllerEngine(InferenceEngine):
                 "the robot would move at the wrong speed. Change --fps, or pass "
                 "--policy.allow_other_hz=true if you mean that"
             )
-        self._state_order = match_joints(
-            state_keys, description.state_keys, len(state_keys), "the robot's state"
-        )
-        order = match_joints(
-            action_keys, description.action_names, len(action_keys), "the robot's action"
-        )
-        for recipe_key, names, keys, other_order in (
-            ("action_names", description.action_names, action_keys, self._state_order),
-            ("state_names", description.state_keys, state_keys, order),
-        ):
-            if names:
-                continue
-            if other_order != sorted(other_order):
-                raise InvalidObservation(
-                    "the robot lists its joints in another order than the checkpoint, which has no "
-                    f"{recipe_key} to match {keys} with. Set {recipe_key} in the server's recipe"
-                )
-            log.warning("the checkpoint has no %s, so this order is used: %s", recipe_key, keys)
-        if len(order) != description.action_dim:
-            raise InvalidObservation(
-                f"the checkpoint commands {description.action_dim} joints, but the robot has "
-                f"{action_keys}"
-            )
-        self._action_keys, self._action_order = action_keys, np.argsort(order)
-        self._cameras = match_cameras(features, description, config.absent_cameras, rename_map)
+        self._action_keys = action_keys
+        self._match = functools.partial(
+            match_robot, features=features, action_keys=action_keys,
+            absent=config.absent_cameras, rename_map=rename_map,
+        )  # fmt: skip
+        self._matching = self._match(description)
         self._robot = robot
         if robot.supports_command_hold or robot.supports_position_hold:
             robot.configure_hold()
@@ -157,12 +138,17 @@ class ControllerEngine(InferenceEngine):
 
     def _step(self, frame: dict[str, Any]) -> NDArray[np.float32] | None:
         task, _ = self._take_task()
-        images = {name: frame[key] for key, name in self._cameras.items()}
-        state: NDArray[np.float32] = frame[OBS_STATE][self._state_order]
+        if (description := self._controller.description) is None:
+            return None
+        if description.fingerprint != self._matching.fingerprint:  # a canary, or an update
+            self._matching = self._match(description)
+        matching = self._matching
+        images = {name: frame[key] for key, name in matching.cameras.items()}
+        state: NDArray[np.float32] = frame[OBS_STATE][matching.state_order]
         if (action := self._controller.step(images, state, task)) is None:
             return None
         self._set_dispatched_task(task)
-        return action[self._action_order]
+        return action[matching.action_order]
 
     def _stop_moving(self) -> None:
         """LeRobot sends nothing on a tick with no action, and a base would keep its velocity."""

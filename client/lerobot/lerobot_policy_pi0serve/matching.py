@@ -1,12 +1,60 @@
 """From the names that LeRobot gives cameras and joints to a checkpoint's."""
 
+import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from lerobot.utils.constants import OBS_STATE
 
 from pi0_client import Description, InvalidObservation
 from pi0_client.control.sensors import CameraSet
 from pi0_client.wire.names import in_order
 
+log = logging.getLogger(__name__)
+
 _CAMERA_PREFIX = "observation.image"
+
+
+class Matching(NamedTuple):
+    """Of a robot to one checkpoint."""
+
+    fingerprint: str
+    cameras: dict[str, str]
+    state_order: list[int]  # from the robot's order to the checkpoint's
+    action_order: list[int]  # and back
+
+
+def match_robot(
+    description: Description, features: Mapping[str, Any], action_keys: Sequence[str],
+    absent: Collection[str], rename_map: Mapping[str, str],
+) -> Matching:  # fmt: skip
+    state_keys = features[OBS_STATE]["names"]
+    state_order = match_joints(
+        state_keys, description.state_keys, len(state_keys), "the robot's state"
+    )
+    order = match_joints(
+        action_keys, description.action_names, len(action_keys), "the robot's action"
+    )
+    for recipe_key, names, keys, other_order in (
+        ("action_names", description.action_names, action_keys, state_order),
+        ("state_names", description.state_keys, state_keys, order),
+    ):
+        if names:
+            continue
+        if other_order != sorted(other_order):
+            raise InvalidObservation(
+                "the robot lists its joints in another order than the checkpoint, which has no "
+                f"{recipe_key} to match {keys} with. Set {recipe_key} in the server's recipe"
+            )
+        log.warning("the checkpoint has no %s, so this order is used: %s", recipe_key, keys)
+    if len(order) != description.action_dim:
+        raise InvalidObservation(
+            f"the checkpoint commands {description.action_dim} joints, but the robot has "
+            f"{action_keys}"
+        )
+    cameras = match_cameras(features, description, absent, rename_map)
+    return Matching(description.fingerprint, cameras, state_order, np.argsort(order).tolist())
 
 
 def match_cameras(

@@ -11,7 +11,7 @@ from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import String
-from std_srvs.srv import Trigger
+from std_srvs.srv import SetBool, Trigger
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from pi0_client import PolicyError
@@ -47,6 +47,7 @@ class PolicyNode(Node):
         self.create_subscription(String, "~/task", self._on_task, 1)
         for name, act in (("start", self._start), ("stop", self._stop), ("reset", self._reset)):
             self.create_service(Trigger, f"~/{name}", partial(self._on_service, act))
+        self.create_service(SetBool, "~/finish", self._on_finish)
         self.create_timer(1 / settings.hz, self._tick)
         self._report("stopped")
 
@@ -70,6 +71,13 @@ class PolicyNode(Node):
         act()
         response.success, response.message = True, f"{self._status}; the task is {self._task!r}"
         return response
+
+    def _on_finish(self, request: Any, response: Any) -> Any:
+        return self._on_service(partial(self._finish, request.data), request, response)
+
+    def _finish(self, success: bool) -> None:
+        self._stop()
+        self._controller.reset(success)
 
     def _start(self) -> None:
         if not self._is_running:
@@ -124,9 +132,13 @@ class PolicyNode(Node):
         if action is None:
             return controller.statistics.problem
         ahead = controller.pending()[: max(int(settings.lookahead * settings.hz), 0)]
-        actions = [action, *ahead]
+        now = self._now()
+        passed = self._published.to_skip(now) if self._published else 0
+        if not (actions := [action, *ahead][passed:]):
+            self._start_afresh()
+            return _LATE
         self._trajectories.publish(self._trajectory(joints.commanded, actions))
-        self._published = Published(joints.commanded, actions, self._now(), settings.hz)
+        self._published = Published(joints.commanded, actions, now, settings.hz, passed)
         return None
 
     def _restart_if_late(self) -> bool:

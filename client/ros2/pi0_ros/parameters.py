@@ -6,14 +6,13 @@ from typing import Any
 
 from rcl_interfaces.msg import ParameterDescriptor
 
-from pi0_client import Controller, Credentials
-from pi0_client.client import DEFAULT_ADDRESS
-from pi0_client.recording.recorder import DEFAULT_MEGABYTES
+from pi0_client import Controller
+from pi0_client.control.options import Options
+from pi0_client.settings import RobotSettings
 
 
-@dataclass(frozen=True)
-class Parameters:
-    address: str = DEFAULT_ADDRESS
+@dataclass
+class Parameters(RobotSettings):
     hz: float = 50.0
     task: str = ""
     cameras: list[str] = field(default_factory=list)
@@ -25,27 +24,7 @@ class Parameters:
     low: float | list[float] = -math.inf
     high: float | list[float] = math.inf
     max_step: float | list[float] = math.inf
-    max_sensor_age: float = 0.5
-    absent_cameras: list[str] = field(default_factory=list)
-    replan_after: int | None = None
-    seed: int | None = None
-    jpeg_quality: int | None = None
-    stop_and_wait: bool = False
-    rtc: bool = True
-    compress: bool = True
-    allow_other_hz: bool = False
-    allow_checkpoint_change: bool = False
-    allow_frozen_cameras: bool = False
-    name: str | None = None
-    record: str | None = None
-    record_megabytes: float = DEFAULT_MEGABYTES
-
-    token_file: str | None = None
-    tls: bool = False
-    ca: str | None = None
-    certificate: str | None = None
-    key: str | None = None
-    server_name: str | None = None
+    max_sensor_age: float = Options.max_sensor_age
 
     @classmethod
     def declare(cls, node: Any) -> "Parameters":
@@ -59,6 +38,8 @@ class Parameters:
                 raise ValueError(f"the parameter {name!r} must be true or false, not {value!r}")
             if isinstance(default, list) and isinstance(value, str):
                 value = [value]
+            if name in ("name", "policy") and value is not None:
+                value = str(value)  # name:=7 is a number
             values[name] = default if value is None else value
         parameters = cls(**values)
         if not parameters.cameras:
@@ -66,28 +47,9 @@ class Parameters:
         return parameters
 
     def make_controller(self) -> Controller:
-        credentials = Credentials(
-            token_file=self.token_file, tls=self.tls, ca=self.ca,
-            certificate=self.certificate, key=self.key, server_name=self.server_name,
-        )  # fmt: skip
-        return Controller(
-            self.address,
+        return self.controller(
             self.hz,
-            credentials=credentials,
-            replan_after=self.replan_after,
-            stop_and_wait=self.stop_and_wait,
-            rtc=self.rtc,
             limits=(self.low, self.high),
             max_step=self.max_step,
-            seed=self.seed,
             max_sensor_age=self.max_sensor_age,
-            absent_cameras=self.absent_cameras,
-            allow_other_hz=self.allow_other_hz,
-            allow_checkpoint_change=self.allow_checkpoint_change,
-            allow_frozen_cameras=self.allow_frozen_cameras,
-            compress=self.compress,
-            jpeg_quality=self.jpeg_quality,
-            name=None if self.name is None else str(self.name),  # name:=7 is a number
-            record=self.record,
-            record_megabytes=self.record_megabytes,
         )

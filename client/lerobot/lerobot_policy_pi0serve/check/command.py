@@ -7,20 +7,21 @@ import argparse
 import contextlib
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 from lerobot_policy_pi0serve.check.examination import Examination, Settings, compare, examine
 from lerobot_policy_pi0serve.check.recording import read_recording
 from lerobot_policy_pi0serve.check.report import Report
 from pi0_client import Credentials, PolicyClient, PolicyError
-
-_CREDENTIALS = ("token_file", "ca", "certificate", "key", "server_name")
+from pi0_client.commands import flags
 
 
 def main() -> int:
-    arguments = _parser().parse_args()
+    parser = _parser()
+    arguments = parser.parse_args()
     try:
-        report = _check(arguments)
+        report = _check(arguments, flags.read_credentials(parser, arguments))
         print(report.text())
         arguments.page.write_text(report.page(), "utf-8")
     except (PolicyError, OSError, ValueError) as error:
@@ -30,16 +31,20 @@ def main() -> int:
     return 0 if report.passed else 1
 
 
-def _check(arguments: argparse.Namespace) -> Report:
-    credentials = Credentials(**{name: getattr(arguments, name) for name in (*_CREDENTIALS, "tls")})
+def _check(arguments: argparse.Namespace, credentials: Credentials) -> Report:
     settings = Settings(
         arguments.samples, arguments.by_name, arguments.prompt,
         arguments.rename_map, arguments.absent_cameras,
     )  # fmt: skip
+    targets = [(arguments.address, arguments.policy)]
+    if arguments.second_address or arguments.second_policy:
+        address = arguments.second_address or arguments.address
+        targets.append((address, arguments.second_policy or arguments.policy))
     with contextlib.ExitStack() as stack:
+        connect = partial(PolicyClient, credentials=credentials, timeout=arguments.timeout)
         clients = [
-            (address, PolicyClient(address, credentials=credentials, timeout=arguments.timeout))
-            for address in filter(None, (arguments.address, arguments.second_address))
+            (f"{address}/{policy}" if policy else address, connect(address, policy=policy))
+            for address, policy in targets
         ]
         horizon = max(stack.enter_context(client).describe().horizon for _, client in clients)
         recording = read_recording(arguments.dataset, arguments.episodes, arguments.frames, horizon)
@@ -53,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     add("address", metavar="ADDRESS")
     add("second_address", metavar="SECOND_ADDRESS", nargs="?", help="to compare with the first")
     add("--dataset", required=True, metavar="FOLDER|HUB_ID")
+    flags.add_version(parser)
+    flags.add_policy(parser)
+    add("--second-policy", type=flags.policy_name, metavar="NAME", help="to compare with the first")
     add("--page", type=Path, default="pi0-check.html", help="default: %(default)s")
     add("--episodes", type=_count, default=8, help="to read (default: %(default)s)")
     add("--frames", type=_count, default=48, help="to send (default: %(default)s)")
@@ -62,10 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rename-map", type=_rename_map, default={}, metavar="JSON", help="as in LeRobot")
     add("--absent-cameras", nargs="+", default=(), metavar="NAME", help="that the robot never has")
     add("--timeout", type=float, default=60, help="seconds for each chunk (default: %(default)s)")
-    security = parser.add_argument_group("credentials, as in docs/security.md")
-    for name in _CREDENTIALS:
-        security.add_argument(f"--{name.replace('_', '-')}")
-    security.add_argument("--tls", action="store_true")
+    flags.add_credentials(parser)
     return parser
 
 
