@@ -36,6 +36,7 @@ MODELS = {
     "15ms": {1: 0.015},
     "zero": {8: 0.0},
 }
+SLICE_SECONDS = 0.02
 
 
 class WaitingEngine:
@@ -100,18 +101,19 @@ class GivenLoader:
 class ModelledLoader(GivenLoader):
     """A checkpoint's name is its fingerprint. After an @ may come the name of one of MODELS."""
 
-    SLICES, SLICE_SECONDS = 10, 0.02
-
-    def __init__(self, model: str = "h100", **options) -> None:
+    def __init__(self, model: str = "h100", slices: int = 10, **options) -> None:
         policy = modelled_policy(MODELS[model], **options)
         super().__init__(lambda: policy)
         self._model, self._still = model, options.get("still", False)
+        self.slices, self.failure = slices, None
         self.started, self.stopped = [], []
 
     def start(self, settings, in_slice=None) -> Policy:
         fingerprint, _, model = Path(settings.checkpoint).name.partition("@")
-        for _ in range(self.SLICES if in_slice else 0):
-            in_slice(partial(time.sleep, self.SLICE_SECONDS), self.SLICE_SECONDS)
+        for _ in range(self.slices if in_slice else 0):
+            in_slice(partial(time.sleep, SLICE_SECONDS), SLICE_SECONDS)
+        if self.failure:
+            raise self.failure
         if (model := model or self._model) not in MODELS:
             raise SetupError(f"there is no model {model!r}")
         self.started.append(fingerprint)

@@ -1,7 +1,8 @@
 """A policies file that changes under a running server."""
 
 import json
-import re
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from testkit.server_process import http_get
 
@@ -26,6 +27,7 @@ def with_canary(checkpoint, canary, share):
 
 def loaded(metrics_url):
     """The name, fingerprint and role of each checkpoint that a server has."""
-    series = r'^pi0_policy_info.*fingerprint="(.*)",name="(.*)",policy=.*role="(.*)"'
-    found = re.findall(series, http_get(f"{metrics_url}/metrics")[1], re.MULTILINE)
-    return {(name, fingerprint, role) for fingerprint, name, role in found}
+    lines = http_get(f"{metrics_url}/metrics")[1].splitlines(keepends=True)
+    text = "".join(line for line in lines if line.startswith("pi0_policy_info"))
+    found = [s.labels for family in text_string_to_metric_families(text) for s in family.samples]
+    return {(labels["name"], labels["fingerprint"], labels["role"]) for labels in found}

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pi0_proto import policy_pb2 as pb
+from pi0_proto.policy_pb2_grpc import PolicyServiceStub
 from testkit.server_process import http_get
 
 
@@ -51,6 +52,13 @@ def join(rate, deadline_ms, robot_id=""):
     return pb.InferRequest(
         join=pb.Join(requests_per_second=rate, deadline_ms=deadline_ms, robot_id=robot_id)
     )
+
+
+def describe(address, **choice):
+    with grpc.insecure_channel(address) as channel:
+        return PolicyServiceStub(channel).Describe(
+            pb.DescribeRequest(choice=pb.Choice(**choice)), 60
+        )
 
 
 class Stream:

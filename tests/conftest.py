@@ -25,7 +25,6 @@ from pi0_server.settings import Settings
 from testkit import reference
 from testkit.modelled import GivenLoader
 from testkit.policies_file import PoliciesFile
-from testkit.server_process import http_get
 from testkit.waiting import wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -131,8 +130,7 @@ def serve():
         ).result()
         try:
             if not callable(policy):
-                readyz = f"{server.metrics_url}/readyz"
-                wait_until(lambda: server.task.done() or http_get(readyz)[0] == 200)
+                wait_until(lambda: server.task.done() or server._probes.passing["/readyz"])
                 if server.task.done():
                     server.task.result()
             yield server

@@ -54,8 +54,8 @@ class Event(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """"join", "leave", "move", "disconnect", "hold", "resume", "reset", "dropped_chunk", "error",
-    or "gap" if the recorder has had to drop entries.
+    """"join", "leave", "move", "disconnect", "hold", "resume", "reset", "outcome", "dropped_chunk",
+    "error", or "gap" if the recorder has had to drop entries.
     """
     text: builtins.str
     """For people to read."""

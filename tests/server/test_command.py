@@ -7,6 +7,7 @@ import pytest
 
 from pi0_client import PolicyClient
 from testkit import reference
+from testkit.policies_file import with_canary
 from testkit.server_process import COMMAND, ServerProcess
 
 PI0 = ("--checkpoint", reference.checkpoint("lerobot_pi0"), "--tokenizer", reference.TOKENIZER)
@@ -61,6 +62,18 @@ def assert_one_message(result, cause):
     assert cause in message
 
 
+def test_check_covers_every_policy_and_canary(policies):
+    policies.write(fold="./absent", reach=with_canary("demo", "demo", 0.1))
+    result = run(*COMMAND, "--policies", policies.path, "--check")
+    titles = re.findall("== (.*) ==", result.stdout)
+    assert titles == ["the policy 'reach'", "the canary of 'reach' (10% of robots)"]
+    assert_one_message(result, f"the policy 'fold': the checkpoint '{policies.path.parent}/absent'")
+
+
+def test_version():
+    assert re.fullmatch(r"pi0-serve \d+\.\d+\S*\n", run(*COMMAND, "--version").stdout)
+
+
 def test_a_bad_checkpoint_gets_one_message(editable):
     copy = editable()
     with copy.tensors() as tensors:
@@ -73,6 +86,8 @@ def test_a_bad_checkpoint_gets_one_message(editable):
     ("flags", "cause"),
     [
         ((), "--checkpoint"),
+        (("--policies", "a.json", "--recipe", "r"), "--recipe can be given only in that file"),
+        (("--policies", "absent.json"), "absent.json: No such file"),
         ((*PI0, "--port", "http"), "--port"),
         ((*PI0, "--token-file", ""), "--token-file is empty"),
         ((*PI0, "--dtype", "float16"), "--dtype"),

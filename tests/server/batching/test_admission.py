@@ -90,6 +90,7 @@ def test_policies_share_the_device_but_no_batch():
     assert len(admitted([STANDARD, twin] * 20)) == 18  # twice 199 ms, and 40 for a missed turn
     assert len(admitted([STANDARD] * 24 + [twin])) == 24
     alone = [replace(STANDARD, engine=WaitingEngine(MODELS["h100"])) for _ in range(20)]
+    assert len(admitted(alone[:4] * 10)) == 16
     assert len(admitted(alone)) == 8
 
 
