@@ -1,26 +1,46 @@
 # docs/deployment.md explains how these work together.
 
-# A Hub id, a gs:// URL, demo, or a path under /checkpoints. Required.
+# Set either checkpoint or policies.
+
+# One policy: a Hub id, a gs:// URL, demo, or a path on a volume. A change replaces the pods.
 checkpoint: ""
-# A PersistentVolumeClaim to mount read-only at /checkpoints.
-checkpointClaim: ""
+# The name that robots may ask for it by.
+policyName: ""
 # The openpi config that it was trained with.
 config: ""
 # Recipe fields to override, such as {control_hz: 30}.
 recipe: {}
+
+# Several policies by name, as in the server's policies file. A change restarts no pod.
+policies: {}
+#  fold:
+#    checkpoint: lab/fold-v3
+#    canary: {checkpoint: lab/fold-v4, share: 0.1}
+#  pick:
+#    checkpoint: /checkpoints/pick
+#    recipe: {control_hz: 30}
+
+# A PersistentVolumeClaim to mount read-only at /checkpoints.
+checkpointClaim: ""
+# The chart refuses a path that is on no volume. List here the folders that it cannot know of,
+# such as those that a webhook mounts.
+otherFolders: []
 # More flags and environment variables for pi0-serve, such as HF_TOKEN from a Secret.
 extraArgs: []
 env: []
+envFrom: []
 
 image:
   repository: pi0-serve
   tag: ""  # the chart's appVersion
+  digest: ""  # sha256:..., which then decides
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 replicas: 1
 # false serves from the CPU, which suits only the demo policy.
 gpu: true
+# The chart adds one nvidia.com/gpu, unless limits has a MIG slice or an nvidia.com/gpu.shared.
 resources:
   requests:
     cpu: "2"
@@ -55,10 +75,29 @@ service:
   type: ClusterIP
   # Allow that without TLS.
   allowPlaintext: false
+  port: 50051
+  # 0 lets Kubernetes choose.
+  nodePort: 0
+  openpiNodePort: 0
+  labels: {}
   annotations: {}
+  # As in a Service's spec.
+  externalTrafficPolicy: ""
+  loadBalancerClass: ""
+  loadBalancerIP: ""
+  loadBalancerSourceRanges: []
+  ipFamilyPolicy: ""
+  ipFamilies: []
 
 serviceAccount:
+  # false uses the existing one that name gives.
+  create: true
+  name: ""
   annotations: {}  # for workload identity
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
 
 autoscaling:
   # Needs pi0_robot_load in the custom metrics API.
@@ -73,6 +112,8 @@ monitoring:
   alerts: false
   # A ConfigMap for Grafana's sidecar.
   dashboards: true
+  dashboardLabels: {}  # beside grafana_dashboard: "1"
+  dashboardAnnotations: {}  # such as grafana_folder
   # What your Prometheus selects monitors and rules by.
   labels: {}
 
@@ -84,8 +125,32 @@ networkPolicy:
   monitoring:
     - namespaceSelector: {}
 
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}  # on every object
+deploymentAnnotations: {}
+revisionHistoryLimit: 10
+podLabels: {}
 podAnnotations: {}
+
+# Changes to the contexts in files/security.yaml, for the pod and for the server's container.
+podSecurityContext: {}
+securityContext: {}
+
+extraVolumes: []
+extraVolumeMounts: []
+initContainers: []
+extraContainers: []
+
+# As in a pod's spec. A spread constraint with no labelSelector counts this release's pods.
+imagePullSecrets: []
 runtimeClassName: ""
+priorityClassName: ""
+schedulerName: ""
+dnsPolicy: ""
+dnsConfig: {}
+hostAliases: []
+topologySpreadConstraints: []
 nodeSelector: {}
 affinity: {}
 tolerations:

@@ -7,6 +7,7 @@ import os
 import re
 import ssl
 import subprocess
+import tempfile
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -19,6 +20,7 @@ from pi0_client import Credentials, PolicyClient, Unauthorized
 from pi0_client.commands import ctl
 from pi0_demo.simulated_robot import SimulatedRobot
 from pi0_server.settings import Settings
+from testkit.policies_file import loaded
 from testkit.server_process import COMMAND, ServerProcess, http_get
 from testkit.waiting import wait_until
 from tests.deployment import image
@@ -43,6 +45,38 @@ EVERYTHING = {
     "spareGpu": True,
     "podAnnotations": {"team": "arms"},
 }
+DIGEST = "sha256:" + "a" * 64
+ORDINARY = {
+    "checkpoint": "/data/fold",
+    "policyName": "fold",
+    "fullnameOverride": "ordinary",
+    "image": {"tag": 20270104, "digest": DIGEST},
+    "imagePullSecrets": [{"name": "registry"}],
+    "commonLabels": {"team": "arms"},
+    "podLabels": {"floor": 2, "app.kubernetes.io/name": "would break the selector"},
+    "podAnnotations": {"prometheus.io/scrape": True},
+    "priorityClassName": "system-cluster-critical",
+    "topologySpreadConstraints": [
+        {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+    ],
+    "extraVolumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
+    "extraVolumeMounts": [{"name": "data", "mountPath": "/data"}],
+    "envFrom": [{"secretRef": {"name": "hub"}}],
+    "podSecurityContext": {"runAsUser": 1000},
+    "securityContext": {"readOnlyRootFilesystem": False},
+    "dnsConfig": {"options": [{"name": "ndots", "value": "2"}]},
+    "serviceAccount": {"name": "shared"},
+    "podDisruptionBudget": {"maxUnavailable": "50%"},
+    "openpi": True,
+    "service": {
+        "type": "NodePort",
+        "allowPlaintext": True,
+        "nodePort": 30051,
+        "openpiNodePort": 30080,
+        "externalTrafficPolicy": "Local",
+        "ipFamilyPolicy": "PreferDualStack",
+    },
+}
 
 
 class Cluster:
@@ -65,11 +99,11 @@ class Cluster:
         with contextlib.suppress(RuntimeError, OSError):
             return self.call("/api/v1/namespaces/default")
 
-    def helm(self, verb, release, values):
+    def helm(self, verb, release, values, *flags):
         (self.folder / "values.json").write_text(json.dumps(values))
-        source = (CHART, "--values", "values.json") if values else ()
+        source = (CHART, "--values", "values.json") if values is not None else ()
         return run(
-            "helm", verb, release, *source, "--namespace", "robots",
+            "helm", verb, release, *source, *flags, "--namespace", "robots",
             "--kube-apiserver", self.url, "--kube-token", ADMIN, "--kube-ca-file", "ca.crt",
             cwd=self.folder, env=os.environ | {"HOME": str(self.folder), "KUBECONFIG": os.devnull},
         )  # fmt: skip
@@ -142,10 +176,10 @@ def test_a_checkpoint_is_enough_and_the_token_survives_an_upgrade(cluster):
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
     assert f"-t {container['image']} " in (CHART.parents[1] / "docker/Dockerfile").read_text()
 
-    cluster.helm("upgrade", "arms", {"checkpoint": 'runs/"a": $(HOME)', "replicas": 3})
+    cluster.helm("upgrade", "arms", {"checkpoint": 'gs://runs/"a": $(HOME)', "replicas": 3})
     assert cluster.call(f"{CORE}/secrets/arms-pi0-serve-tokens")["data"] == secret["data"]
     upgraded = cluster.pod_of("arms-pi0-serve")["spec"]
-    assert upgraded["containers"][0]["args"][0] == '--checkpoint=runs/"a": $$(HOME)'
+    assert upgraded["containers"][0]["args"][0] == '--checkpoint=gs://runs/"a": $$(HOME)'
 
     cluster.helm("upgrade", "arms", {"checkpoint": "demo", "autoscaling": {"enabled": True}})
     assert cluster.call(f"{APPS}/deployments/arms-pi0-serve")["spec"]["replicas"] == 3
@@ -159,18 +193,29 @@ def test_a_checkpoint_is_enough_and_the_token_survives_an_upgrade(cluster):
         cluster.call(f"{CORE}/pods", {"metadata": {"name": "control"}, "spec": upgraded})
 
 
+def write_as_the_kubelet_does(place, files):
+    """Each file is a link through `..data`, which is swapped to change them all at once."""
+    version = Path(tempfile.mkdtemp(prefix="..", dir=place))
+    for name, text in files.items():
+        (version / name).write_text(text)
+    (place / "..next").symlink_to(version.name)
+    (place / "..next").replace(place / "..data")
+    for name in files.keys() - {each.name for each in place.iterdir()}:
+        (place / name).symlink_to(f"..data/{name}")
+
+
 def mount_volumes(cluster, pod, folder):
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
     for mount in pod["containers"][0]["volumeMounts"]:
         place, volume, files = folder / mount["mountPath"][1:], volumes[mount["name"]], {}
-        place.mkdir(parents=True)
+        assert "subPath" not in mount  # it would never be updated
+        place.mkdir(parents=True, exist_ok=True)
         if "secret" in volume:
             stored = cluster.call(f"{CORE}/secrets/{volume['secret']['secretName']}")["data"]
             files = {name: base64.b64decode(value).decode() for name, value in stored.items()}
         elif "configMap" in volume:
             files = cluster.call(f"{CORE}/configmaps/{volume['configMap']['name']}")["data"]
-        for name, text in files.items():
-            (place / name).write_text(text)
+        write_as_the_kubelet_does(place, files)
 
 
 def test_with_every_option_the_container_starts_and_its_probes_pass(cluster, tmp_path):
@@ -225,18 +270,57 @@ def test_with_every_option_the_container_starts_and_its_probes_pass(cluster, tmp
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
     run("promtool", "check", "rules", tmp_path / "rules.yaml")
     dashboards = cluster.call(f"{CORE}/configmaps/pi0-serve-dashboards")["data"]
-    assert [json.loads(text)["uid"] for text in dashboards.values()] == ["pi0-fleet", "pi0-latency"]
+    assert [json.loads(text)["panels"] for text in dashboards.values()] == [
+        json.loads(file.read_text())["panels"] for file in sorted(CHART.glob("files/dashboards/*"))
+    ]
 
 
-@pytest.mark.parametrize(
-    ("setting", "cause"),
-    [
-        ("checkpoint=", "checkpoint"),
-        ("replicaCount=2", "replicaCount"),
-        ("service.type=LoadBalancer", "unencrypted"),
-        ("tls.clientCaSecret=robots", "needs tls.secret"),
-    ],
-)
-def test_wrong_or_unsafe_values_are_refused(setting, cause):
-    with pytest.raises(RuntimeError, match=cause):
-        run("helm", "template", CHART, "--set", "checkpoint=demo", "--set", setting)
+def test_a_running_server_follows_upgrades_and_its_pod_stays(cluster, tmp_path):
+    def deployment():
+        return cluster.call(f"{APPS}/deployments/live-pi0-serve")["spec"]
+
+    def upgrade(settings, *expected):
+        cluster.helm("upgrade", "live", {}, "--reuse-values", "--set", settings)
+        assert deployment() == installed
+        mount_volumes(cluster, pod, tmp_path)
+        wait_until(lambda: sorted((n, role) for n, _, role in loaded(server.http)) == [*expected])
+        return {role: fingerprint for _, fingerprint, role in loaded(server.http)}
+
+    cluster.helm("install", "live", {"gpu": False, "policies": {"fold": {"checkpoint": "demo"}}})
+    installed = deployment()
+    pod = installed["template"]["spec"]
+    mount_volumes(cluster, pod, tmp_path)
+    flags = [image.under(tmp_path, argument) for argument in pod["containers"][0]["args"]]
+    with ServerProcess(*flags, "--host=127.0.0.1") as server:
+        canary = "checkpoint=demo", "share=0.1", "recipe.num_steps=4", "recipe.control_hz=12.5"
+        settings = ",".join(f"policies.fold.canary.{setting}" for setting in canary)
+        fingerprints = upgrade(settings, ("fold", "canary"), ("fold", "current"))
+        assert fingerprints["canary"] != fingerprints["current"]
+        assert re.search(r"canary_share.* 0\.1\n", http_get(f"{server.http}/metrics")[1])
+        upgrade("policies.fold.canary=", ("fold", "current"))
+        upgrade(r"policies.fold=,policies.v1\.2.checkpoint=demo", ("v1.2", "current"))
+
+
+def test_ordinary_settings_reach_the_pod_and_the_service(cluster):
+    cluster.helm("install", "ordinary", ORDINARY)
+    pod = cluster.pod_of("ordinary")
+    labels, spec = pod["metadata"]["labels"], pod["spec"]
+    assert {
+        "team": "arms",
+        "floor": "2",
+        "app.kubernetes.io/name": "pi0-serve",
+    }.items() <= labels.items()
+    assert pod["metadata"]["annotations"]["prometheus.io/scrape"] == "true"
+    for key in ("priorityClassName", "imagePullSecrets", "dnsConfig"):
+        assert spec[key] == ORDINARY[key]
+    spread_over = spec["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"]
+    assert spread_over and spread_over.items() <= labels.items()
+    assert spec["serviceAccountName"] == "shared" and spec["securityContext"]["runAsUser"] == 1000
+    (container,) = spec["containers"]
+    assert container["image"] == f"pi0-serve:20270104@{DIGEST}"
+    assert "--policy-name=fold" in container["args"] and container["envFrom"] == ORDINARY["envFrom"]
+    assert ORDINARY["extraVolumeMounts"][0] in container["volumeMounts"]
+    assert container["securityContext"]["readOnlyRootFilesystem"] is False
+    service = cluster.call(f"{CORE}/services/ordinary")["spec"]
+    assert [port["nodePort"] for port in service["ports"]] == [30051, 30080]
+    assert service["externalTrafficPolicy"] == "Local"

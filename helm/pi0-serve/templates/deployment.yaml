@@ -2,12 +2,17 @@
 {{- if and $v.tls.clientCaSecret (not $v.tls.secret) }}
 {{- fail "tls.clientCaSecret needs tls.secret" }}
 {{- end }}
+{{- include "pi0.checkPaths" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ include "pi0.name" . }}
-  labels: {{- include "pi0.labels" . | nindent 4 }}
+  labels: {{ include "pi0.labels" . }}
+  annotations: {{ include "pi0.textMap" $v.deploymentAnnotations }}
 spec:
+  {{- if not (kindIs "invalid" $v.revisionHistoryLimit) }}
+  revisionHistoryLimit: {{ $v.revisionHistoryLimit }}
+  {{- end }}
   {{- if not $v.autoscaling.enabled }}
   replicas: {{ $v.replicas }}
   {{- else }}
@@ -27,37 +32,42 @@ spec:
   progressDeadlineSeconds: {{ add $v.startupSeconds $v.drainSeconds 300 }}
   template:
     metadata:
-      labels: {{- include "pi0.labels" . | nindent 8 }}
-      annotations:
-        checksum/recipe: {{ toJson $v.recipe | sha256sum | quote }}
-        {{- with $v.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+      labels: {{ include "pi0.labelsWith" (list . $v.podLabels) }}
+      {{- $checksum := dict "checksum/recipe" (toJson $v.recipe | sha256sum) }}
+      annotations: {{ include "pi0.textMap" (merge (ternary dict $checksum (empty $v.checkpoint)) ($v.podAnnotations | default dict)) }}
     spec:
-      serviceAccountName: {{ include "pi0.name" . }}
+      serviceAccountName: {{ include "pi0.serviceAccount" . | quote }}
       automountServiceAccountToken: false
       # A Service named pi0 would set PI0_PORT. The server ignores those, but needs none.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add $v.drainSeconds 15 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile:
-          type: RuntimeDefault
-      {{- with $v.runtimeClassName }}
-      runtimeClassName: {{ quote . }}
+      {{- $defaults := .Files.Get "files/security.yaml" | fromYaml }}
+      securityContext: {{ include "pi0.overridden" (list $defaults.pod $v.podSecurityContext) }}
+      {{- pick $v "runtimeClassName" "priorityClassName" "schedulerName" "dnsPolicy" "dnsConfig" "hostAliases" "initContainers" | include "pi0.fields" | indent 6 }}
+      {{- with $v.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- $ourPods := dict "matchLabels" (include "pi0.selector" $ | fromYaml) }}
+        {{- range . }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $ourPods) | toJson }}
+        {{- end }}
       {{- end }}
-      imagePullSecrets: {{ toJson $v.image.pullSecrets }}
-      nodeSelector: {{ toJson $v.nodeSelector }}
+      imagePullSecrets: {{ concat ($v.image.pullSecrets | default list) ($v.imagePullSecrets | default list) | toJson }}
+      nodeSelector: {{ include "pi0.textMap" $v.nodeSelector }}
       affinity: {{ toJson $v.affinity }}
       tolerations: {{ toJson $v.tolerations }}
       containers:
         - name: server
-          image: {{ printf "%s:%s" $v.image.repository ($v.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ list (printf "%s:%s" $v.image.repository (include "pi0.imageTag" .)) $v.image.digest | compact | join "@" | quote }}
           imagePullPolicy: {{ $v.image.pullPolicy }}
           args:
+            {{- if $v.checkpoint }}
             - {{ include "pi0.argument" (printf "--checkpoint=%s" $v.checkpoint) }}
+            {{- else }}
+            - --policies=/etc/pi0/policies/policies.json
+            {{- end }}
+            {{- with $v.policyName }}
+            - {{ include "pi0.argument" (printf "--policy-name=%s" (include "pi0.text" .)) }}
+            {{- end }}
             {{- with $v.config }}
             - {{ include "pi0.argument" (printf "--config=%s" .) }}
             {{- end }}
@@ -65,7 +75,7 @@ spec:
             - --recipe=/etc/pi0/recipe/recipe.json
             {{- end }}
             - --device={{ ternary "cuda" "cpu" $v.gpu }}
-            - --host=0.0.0.0
+            - --host=0.0.0.0  # the server takes this to mean IPv6 as well
             - --token-file=/etc/pi0/tokens/tokens
             - --operator-token-file=/etc/pi0/operators/tokens
             {{- if $v.tls.secret }}
@@ -84,6 +94,7 @@ spec:
             - {{ include "pi0.argument" . }}
             {{- end }}
           env: {{ toJson $v.env }}
+          {{- pick $v "envFrom" | include "pi0.fields" | indent 10 }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
@@ -103,20 +114,18 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 10
             timeoutSeconds: 5
-          {{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict $v.gpu }}
-          resources: {{ merge (deepCopy $v.resources) $gpu | toJson }}
+          resources: {{ include "pi0.resources" . }}
           terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          # Never by subPath, which would hide a Secret's later changes.
+          securityContext: {{ include "pi0.overridden" (list $defaults.container $v.securityContext) }}
+          # Never by subPath, which would hide later changes to a Secret or ConfigMap.
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: tokens, mountPath: /etc/pi0/tokens, readOnly: true}
             - {name: operators, mountPath: /etc/pi0/operators, readOnly: true}
+            {{- if not $v.checkpoint }}
+            - {name: policies, mountPath: /etc/pi0/policies, readOnly: true}
+            {{- end }}
             {{- if $v.recipe }}
             - {name: recipe, mountPath: /etc/pi0/recipe, readOnly: true}
             {{- end }}
@@ -129,6 +138,12 @@ spec:
             {{- if $v.checkpointClaim }}
             - {name: checkpoints, mountPath: /checkpoints, readOnly: true}
             {{- end }}
+            {{- range $v.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+        {{- range $v.extraContainers }}
+        - {{ toJson . }}
+        {{- end }}
       volumes:
         - name: cache
           {{- if $v.cacheClaim }}
@@ -144,6 +159,10 @@ spec:
           secret: {secretName: {{ quote $secret }}, defaultMode: 0440}
         {{- end }}
         {{- end }}
+        {{- if not $v.checkpoint }}
+        - name: policies
+          configMap: {name: {{ include "pi0.name" . }}-policies}
+        {{- end }}
         {{- if $v.recipe }}
         - name: recipe
           configMap: {name: {{ include "pi0.name" . }}-recipe}
@@ -151,4 +170,7 @@ spec:
         {{- with $v.checkpointClaim }}
         - name: checkpoints
           persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
+        {{- end }}
+        {{- range $v.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}

@@ -1,9 +1,13 @@
+{{- if ne (toString .Values.serviceAccount.create) "false" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "pi0.name" . }}
-  labels: {{- include "pi0.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.serviceAccount.annotations }}
+  name: {{ include "pi0.serviceAccount" . | quote }}
+  labels: {{ include "pi0.labels" . }}
+  annotations: {{ include "pi0.textMap" .Values.serviceAccount.annotations }}
+{{- else if not .Values.serviceAccount.name }}
+{{- fail "serviceAccount.create is false, so set serviceAccount.name" }}
+{{- end }}
 {{- $auth := .Values.auth }}
 {{- if eq (include "pi0.tokenSecret" .) (include "pi0.operatorSecret" .) }}
 {{- fail "auth.operatorSecret must not be the robots' Secret" }}
@@ -16,7 +20,7 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: {{ $name }}
-  labels: {{- include "pi0.labels" $ | nindent 4 }}
+  labels: {{ include "pi0.labels" $ }}
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
 stringData:

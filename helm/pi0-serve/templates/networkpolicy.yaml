@@ -6,7 +6,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: {{ include "pi0.name" . }}
-  labels: {{- include "pi0.labels" . | nindent 4 }}
+  labels: {{ include "pi0.labels" . }}
 spec:
   podSelector:
     matchLabels: {{- include "pi0.selector" . | nindent 6 }}

@@ -3,7 +3,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ include "pi0.name" $ }}-recipe
-  labels: {{- include "pi0.labels" $ | nindent 4 }}
+  labels: {{ include "pi0.labels" $ }}
 data:
-  recipe.json: {{ toJson . | toJson }}
+  recipe.json: {{ include "pi0.recipe" . | toJson }}
 {{- end }}

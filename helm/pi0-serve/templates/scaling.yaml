@@ -1,13 +1,16 @@
+{{- $budget := .Values.podDisruptionBudget | default dict }}
+{{- if ne (toString $budget.enabled) "false" }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: {{ include "pi0.name" . }}
-  labels: {{- include "pi0.labels" . | nindent 4 }}
+  labels: {{ include "pi0.labels" . }}
 spec:
-  maxUnavailable: 1
+  maxUnavailable: {{ dig "maxUnavailable" 1 $budget }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "pi0.selector" . | nindent 6 }}
+{{- end }}
 {{- with .Values.autoscaling }}
 {{- if .enabled }}
 ---
@@ -15,7 +18,7 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   name: {{ include "pi0.name" $ }}
-  labels: {{- include "pi0.labels" $ | nindent 4 }}
+  labels: {{ include "pi0.labels" $ }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "pi0.name" $ }}}
   minReplicas: {{ .minReplicas }}

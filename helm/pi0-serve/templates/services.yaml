@@ -2,19 +2,33 @@
 {{- if not (or (eq $v.service.type "ClusterIP") $v.tls.secret $v.service.allowPlaintext) }}
 {{- fail "tokens would leave the cluster unencrypted: set tls.secret, or service.allowPlaintext" }}
 {{- end }}
+{{- if and (eq $v.service.type "ClusterIP") (or $v.service.nodePort $v.service.openpiNodePort) }}
+{{- fail "a node port needs service.type NodePort or LoadBalancer" }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ include "pi0.name" . }}
-  labels: {{- include "pi0.labels" . | nindent 4 }}
-  annotations: {{ toJson $v.service.annotations }}
+  labels: {{ include "pi0.labelsWith" (list . $v.service.labels) }}
+  annotations: {{ include "pi0.textMap" $v.service.annotations }}
 spec:
   type: {{ $v.service.type }}
+  {{- pick $v.service "ipFamilyPolicy" "ipFamilies" "externalTrafficPolicy" "loadBalancerClass" "loadBalancerIP" "loadBalancerSourceRanges" | include "pi0.fields" | indent 2 }}
   selector: {{- include "pi0.selector" . | nindent 4 }}
   ports:
-    - {name: grpc, port: 50051, targetPort: grpc}
+    - name: grpc
+      port: {{ $v.service.port | default 50051 }}
+      targetPort: grpc
+      {{- with $v.service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}
     {{- if $v.openpi }}
-    - {name: openpi, port: 8000, targetPort: openpi}
+    - name: openpi
+      port: 8000
+      targetPort: openpi
+      {{- with $v.service.openpiNodePort }}
+      nodePort: {{ . }}
+      {{- end }}
     {{- end }}
 ---
 # Its name resolves to every ready pod, and a Controller balances itself over them.
@@ -22,7 +36,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ include "pi0.name" . }}-headless
-  labels: {{- include "pi0.labels" . | nindent 4 }}
+  labels: {{ include "pi0.labels" . }}
 spec:
   clusterIP: None
   selector: {{- include "pi0.selector" . | nindent 4 }}
@@ -34,8 +48,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ include "pi0.name" . }}-metrics
-  labels: {{- include "pi0.labels" . | nindent 4 }}
-    app.kubernetes.io/component: metrics
+  labels: {{ include "pi0.labelsWith" (list . (dict "app.kubernetes.io/component" "metrics")) }}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
