@@ -14,9 +14,11 @@ services:
         for file in "$$PI0_TOKEN_FILE" "$$PI0_OPERATOR_TOKEN_FILE"; do
         test -s "$$file" || python -c "import secrets; print(secrets.token_hex(20))" > "$$file";
         done;
+        test -n "$$PI0_CHECKPOINT$$PI0_POLICIES" || export PI0_CHECKPOINT=demo;
         exec pi0-serve
     environment:
-      PI0_CHECKPOINT: ${PI0_CHECKPOINT:-demo}
+      PI0_CHECKPOINT: ${PI0_CHECKPOINT:-}
+      PI0_POLICIES: ${PI0_POLICIES:-}
       PI0_CONFIG: ${PI0_CONFIG:-}
       PI0_DEVICE: cpu  # compose.gpu.yaml gives it a GPU
       PI0_OPENPI_PORT: "8000"

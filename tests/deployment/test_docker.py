@@ -30,12 +30,30 @@ def test_the_image_pins_what_the_server_needs():
     assert Version(pins["nvidia-cusparselt-cu13"]) >= Version("0.8.1.post1")
 
 
+def compose_services(override, home):
+    files = "-f", DOCKER / "compose.yaml", "-f", DOCKER / override
+    config = run("docker-compose", *files, "config", "--format", "json", env={"HOME": str(home)})
+    return json.loads(config)["services"]
+
+
+def test_compose_gives_each_of_two_servers_its_own_gpu_and_ports(tmp_path):
+    services = compose_services("compose.two-gpus.yaml", tmp_path)
+    servers = services["server"], services["server-1"]
+    for gpu, server in enumerate(servers):
+        (device,) = server["deploy"]["resources"]["reservations"]["devices"]
+        assert device["device_ids"] == [str(gpu)] and server["environment"]["PI0_DEVICE"] == "cuda"
+    ports = [port["published"] for server in servers for port in server["ports"]]
+    assert ports == ["50051", "8000", "50052", "8001"]
+    assert servers[0]["volumes"] == servers[1]["volumes"]  # and so the same tokens
+
+    expected = yaml.safe_load((DOCKER / "prometheus.yaml").read_bytes())
+    expected["scrape_configs"][0]["static_configs"][0]["targets"].append("server-1:9464")
+    mounted = Path(services["prometheus"]["volumes"][0]["source"])
+    assert yaml.safe_load(mounted.read_bytes()) == expected
+
+
 def test_compose_is_valid_and_its_server_starts_with_a_token(tmp_path):
-    files = "-f", DOCKER / "compose.yaml", "-f", DOCKER / "compose.gpu.yaml"
-    config = run(
-        "docker-compose", *files, "config", "--format", "json", env={"HOME": str(tmp_path)}
-    )
-    services = json.loads(config)["services"]
+    services = compose_services("compose.gpu.yaml", tmp_path)
     version = yaml.safe_load((CHART / "Chart.yaml").read_bytes())["appVersion"]
     assert services["server"]["image"] == f"pi0-serve:{version}"
     assert version == importlib.metadata.version("pi0-serve")
