@@ -1,10 +1,11 @@
 """The dashboards and alerts, against a real Prometheus and Grafana's own schema."""
 
+import contextlib
 import enum
 import importlib
 import json
 import re
-import runpy
+import time
 import typing
 import urllib.parse
 
@@ -12,12 +13,22 @@ import pytest
 import yaml
 from grafana_foundation_sdk.models import dashboard, prometheus
 
+from helm.dashboards.pages import dashboards
 from pi0_client import Controller
 from pi0_client.commands.load import run_load
-from testkit.modelled import MODELS, modelled_policy
+from testkit.modelled import ModelledLoader
+from testkit.policies_file import with_canary
 from testkit.server_process import http_get
 from testkit.waiting import wait_until
-from tests.deployment.tools import CHART, ROOT, free_port, is_listening, run, running
+from tests.deployment.tools import (
+    CHART,
+    ROOT,
+    free_port,
+    is_listening,
+    run,
+    running,
+    with_variables,
+)
 
 ALERTS = CHART / "files/alerts.yaml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_bytes())["groups"][0]["rules"]}
@@ -26,7 +37,7 @@ PANELS = [panel for text in FILES.values() for panel in json.loads(text)["panels
 
 
 def test_the_dashboards_are_what_their_script_writes():
-    assert runpy.run_path(ROOT / "helm/dashboards.py")["dashboards"]() == FILES
+    assert dashboards() == FILES
 
 
 def fits(value, kind):
@@ -69,60 +80,77 @@ def test_the_dashboards_fit_grafanas_schema():
             assert fits(custom, models.FieldConfig)
 
 
-def test_every_dashboard_query_returns_data_from_a_loaded_server(serve, tmp_path):
+class Prometheus:
+    def __init__(self, port):
+        self._port = port
+
+    def is_ready(self):
+        return is_listening(self._port) and self._get("-/ready")[0] == 200
+
+    def values(self, query, **options):
+        answer = json.loads(self._get("api/v1/query", query=with_variables(query), **options)[1])
+        return [row["value"][1] for row in answer["data"]["result"]]
+
+    def _get(self, path, **query):
+        return http_get(f"http://127.0.0.1:{self._port}/{path}?{urllib.parse.urlencode(query)}")
+
+
+@contextlib.contextmanager
+def scraping(server, folder):
     port, settings = free_port(), yaml.safe_load((ROOT / "docker/prometheus.yaml").read_bytes())
+    settings["global"]["scrape_interval"], settings["rule_files"] = "200ms", [str(ALERTS)]
+    settings["scrape_configs"][0]["static_configs"][0]["targets"] = [server.metrics_url[7:]]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(settings))
+    flags = "--config.file=prometheus.yml", f"--web.listen-address=127.0.0.1:{port}"
+    with running("prometheus", *flags, "--storage.tsdb.path=data", folder=folder):
+        scraper = Prometheus(port)
+        wait_until(lambda: scraper.is_ready() and scraper.values("pi0_ready"))
+        yield scraper
 
-    def get(path, **query):
-        return http_get(f"http://127.0.0.1:{port}/{path}?{urllib.parse.urlencode(query)}")
 
-    def values(query):
-        for name, value in {
-            "$job": "pi0-serve",
-            "$instance": ".*",
-            "$__rate_interval": "1m",
-        }.items():
-            query = query.replace(name, value)
-        return [
-            row["value"][1]
-            for row in json.loads(get("api/v1/query", query=query)[1])["data"]["result"]
-        ]
-
-    with serve(modelled_policy(MODELS["h100"])) as server, Controller(server.address):
-        settings["global"]["scrape_interval"], settings["rule_files"] = "200ms", [str(ALERTS)]
-        settings["scrape_configs"][0]["static_configs"][0]["targets"] = [server.metrics_url[7:]]
-        (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
-        with running(
-            "prometheus",
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            f"--web.listen-address=127.0.0.1:{port}",
-            folder=tmp_path,
-        ):
-            wait_until(
-                lambda: is_listening(port) and get("-/ready")[0] == 200 and values("pi0_ready")
-            )
+def test_every_query_returns_data_from_a_loaded_server(serve, policies, case, tmp_path):
+    policies.write(fold=with_canary("v3", "v4", share=1))
+    with (
+        serve(policies=policies.path, loader=ModelledLoader()) as server,
+        Controller(server.address) as robot,
+    ):
+        for success in [True] * 15 + [False] * 5:  # before the first scrape
+            wait_until(lambda: robot.step(**case.observation) is not None)
+            robot.reset(success=success)
+        with scraping(server, tmp_path) as scraper:
             assert run_load([server.address], robots=3, hz=50, seconds=3).chunks
             for panel in PANELS:
                 for target in panel["targets"]:
-                    found = values(target["expr"])
-                    assert found and "NaN" not in found, (panel["title"], target["expr"])
+                    # Episodes are added up at whole minutes.
+                    when = {"time": time.time() + 60} if "$__range" in target["expr"] else {}
+                    found = scraper.values(target["expr"], **when)
+                    assert found and "NaN" not in found, (panel["title"], target["legendFormat"])
+                    if target["legendFormat"] == "success rate":
+                        assert found == ["0.75"]
             for metric in set(re.findall(r"pi0_\w+", ALERTS.read_text())):
-                assert values(f'{metric}{{job="pi0-serve"}}'), metric
+                assert scraper.values(f'{metric}{{job="pi0-serve"}}'), metric
+
+            failed = RULES["Pi0UpdateFailed"]["expr"]
+            assert not scraper.values(failed)
+            policies.path.write_text("{")
+            wait_until(lambda: scraper.values(failed))
 
 
 HEALTHY = {
     "pi0_ready": "1+0x30",
-    "pi0_robots": "4+0x12 3+0x17",
-    "pi0_robots_cut_off": "0+0x1 1+0x8 0+0x19",  # of a robot that had failed over
+    "pi0_robots": "4+0x24 3+0x5",
+    "pi0_robots_cut_off": "0+0x13 1+0x8 0+0x7",  # of a robot that had failed over
     "pi0_spare_robots": "0+0x30",
     "pi0_robots_refused_total": "0+0x30",
     "pi0_robot_ticks_total": "0+3000x30",
     "pi0_robot_starved_ticks_total": "0+1x30",
     'pi0_requests_total outcome="chunk"': "0+120x30",
-    'pi0_requests_total outcome="inference_failed"': "0+0x15 1+0x15",
+    'pi0_requests_total outcome="inference_failed"': "0+0x27 1+0x2",
     'pi0_refusals_total cause="state"': "0+1x30",
     "pi0_deadlines_missed_total": "0+1x30",
     "pi0_token_file_problems": "0+0x30",
+    "pi0_policies_problems": "0+0x29 1",  # of a file that is being saved
+    "pi0_policies_loading": "0+0x5 1+0x24",
     'pi0_requests_total outcome="busy"': "0+1x30",
     "pi0_states_out_of_range_total": "0+1x30",
     'pi0_policy_info engine="eager, prepacked weights; float32 on cpu"': "1+0x30",
@@ -131,7 +159,7 @@ HEALTHY = {
 TROUBLES = {
     "Pi0NoReplicaReady": ("pi0_ready", "0+0x30", None),
     "Pi0RobotsStarving": ("pi0_robot_starved_ticks_total", "0+30x30", {}),
-    "Pi0RobotCutOff": ("pi0_robots_cut_off", "0+0x12 1+0x17", None),
+    "Pi0RobotCutOff": ("pi0_robots_cut_off", "0+0x24 1+0x5", None),
     "Pi0DeadlinesMissed": ("pi0_deadlines_missed_total", "0+12x30", {}),
     "Pi0FleetFull": ("pi0_robots_refused_total", "0+60x30", None),
     "Pi0InferenceFailing": (
@@ -144,6 +172,8 @@ TROUBLES = {
     "Pi0TokenFileDamaged": ("pi0_token_file_problems", "1+0x30", {}),
     "Pi0ClientsTurnedAway": ('pi0_requests_total outcome="busy"', "0+30x30", {"outcome": "busy"}),
     "Pi0SlowEnginePath": ("pi0_engine_fallback", "1+0x30", {}),
+    "Pi0UpdateFailed": ("pi0_policies_problems", "0+0x15 1+0x14", {}),
+    "Pi0UpdateStuck": ("pi0_policies_loading", "1+0x30", {}),
 }
 
 
@@ -164,7 +194,7 @@ def test_each_alert_fires_for_its_own_trouble_alone(tmp_path, firing):
             for name, values in series.items()
         ],
         "alert_rule_test": [
-            {"eval_time": "18m", "alertname": name, "exp_alerts": alerts}
+            {"eval_time": "30m", "alertname": name, "exp_alerts": alerts}
             for name, alerts in expected.items()
         ],
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -51,3 +52,9 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def with_variables(query, span="24h"):
+    """A dashboard's query as Grafana sends it, with All chosen for every variable."""
+    query = query.replace("$__range", span).replace("$__rate_interval", "1m")
+    return re.sub(r"\$(namespace|job|instance|policy)\b", ".*", query)

@@ -78,3 +78,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A replica fell back to a slower path. Its start-up log says why.
+      - alert: Pi0UpdateFailed
+        expr: pi0_policies_problems{job="pi0-serve"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The policies file could not be applied. Robots keep what they had, but a restart may fail.
+            The log and pi0-ctl robots say why.
+      - alert: Pi0UpdateStuck
+        expr: pi0_policies_loading{job="pi0-serve"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A checkpoint has been loading for half an hour. The log says how far it is.

@@ -1,116 +1,34 @@
-"""Write the chart's Grafana dashboards: python helm/dashboards.py"""
+"""What each dashboard shows."""
 
-import json
-from pathlib import Path
-
-FOLDER = Path(__file__).parent / "pi0-serve/files/dashboards"
-SOURCE = {"type": "prometheus", "uid": "${datasource}"}
-
-
-def now(metric, labels=""):
-    chosen = ['job=~"$job"', 'instance=~"$instance"', labels]
-    return f"pi0_{metric}{{{', '.join(filter(None, chosen))}}}"
-
-
-def rate(metric, by="", labels=""):
-    return f"sum by ({by}) (rate({now(metric, labels)}[$__rate_interval]))"
-
-
-def quantile(share, metric, by="", labels=""):
-    buckets = rate(f"{metric}_bucket", f"le, {by}" if by else "le", labels)
-    return f"histogram_quantile({share}, {buckets})"
-
-
-def mean(metric, by="", labels=""):
-    return f"{rate(f'{metric}_sum', by, labels)} / {rate(f'{metric}_count', by, labels)}"
-
-
-def percentiles(metric, labels=""):
-    return {f"p{p}": quantile(p / 100, metric, labels=labels) for p in (50, 90, 99)}
+from helm.dashboards.grafana import (
+    canary_verdicts,
+    dashboard,
+    graph,
+    heat_map,
+    stat,
+    table,
+    variable,
+    worst_robots,
+)
+from helm.dashboards.queries import (
+    CHECKPOINT,
+    ENOUGH_EPISODES,
+    EPISODES,
+    POLICY,
+    SUCCESSES,
+    mean,
+    now,
+    percentiles,
+    quantile,
+    rate,
+    wilson_bound,
+)
 
 
-def panel(kind, title, description, unit, queries, width, defaults=None, options=None, **target):
-    return {
-        "type": kind,
-        "title": title,
-        "description": description,
-        "datasource": SOURCE,
-        "gridPos": {"w": width, "h": 4 if kind == "stat" else 8},
-        "fieldConfig": {"defaults": {"unit": unit, **(defaults or {})}, "overrides": []},
-        "options": options or {},
-        "targets": [
-            {
-                "refId": chr(65 + i),
-                "datasource": SOURCE,
-                "expr": query,
-                "legendFormat": legend,
-                **target,
-            }
-            for i, (legend, query) in enumerate(queries.items())
-        ],
-    }
-
-
-def graph(title, description, unit, queries, stacked=False):
-    custom = {"stacking": {"mode": "normal"}, "fillOpacity": 60} if stacked else {}
-    return panel("timeseries", title, description, unit, queries, 12, {"min": 0, "custom": custom})
-
-
-def stat(title, description, unit, query, changes_at=None, colours=("green", "red")):
-    steps = [{"color": colours[0], "value": None}]
-    steps += [{"color": colours[1], "value": changes_at}] if changes_at else []
-    thresholds = {"thresholds": {"mode": "absolute", "steps": steps}}
-    return panel("stat", title, description, unit, {title: query}, 4, thresholds)
-
-
-def heat_map(title, description, metric):
-    options = {"calculate": False, "yAxis": {"unit": "s"}}
-    queries = {"{{le}}": rate(f"{metric}_bucket", "le")}
-    return panel(
-        "heatmap", title, description, "short", queries, 12, options=options, format="heatmap"
-    )
-
-
-def worst_robots(title, description, unit, metric):
-    query = f"topk(10, max by (robot) ({now(f'worst_robot_{metric}')}))"
-    return graph(title, description, unit, {"{{robot}}": query})
-
-
-def variable(name, selector):
-    return {
-        "type": "query", "name": name, "datasource": SOURCE, "refresh": 2, "sort": 1,
-        "query": f"label_values(pi0_ready{selector}, {name})",
-        "includeAll": True, "multi": True, "allValue": ".*",
-        "current": {"text": "All", "value": "$__all"},
-    }  # fmt: skip
-
-
-def dashboard(name, title, panels):
-    x = y = 0
-    for number, each in enumerate(panels, 1):
-        each["id"], place = number, each["gridPos"]
-        place |= {"x": x, "y": y}
-        x, y = (0, y + place["h"]) if x + place["w"] == 24 else (x + place["w"], y)
-    variables = [
-        {"type": "datasource", "name": "datasource", "label": "data source", "query": "prometheus"},
-        variable("job", ""),
-        variable("instance", '{job=~"$job"}'),
-    ]
-    document = {
-        "uid": f"pi0-{name}", "title": f"pi0-serve: {title}", "tags": ["pi0-serve"],
-        "schemaVersion": 41, "refresh": "10s", "time": {"from": "now-30m", "to": "now"},
-        "graphTooltip": 1, "templating": {"list": variables}, "panels": panels,
-    }  # fmt: skip
-    return f"pi0-{name}.json", json.dumps(document, indent=1) + "\n"
-
-
-def dashboards():
+def latency_panels():
     total, parts = 'stage="total"', 'stage!="total"'
-    chunks = rate("requests_total", labels='outcome="chunk"')
-    starved = f"{rate('robot_starved_ticks_total')} / {rate('robot_ticks_total')}"
     network = f"{mean('round_trip_seconds')} - {mean('stage_seconds', labels=total)}"
-    live = f"count by (policy, fingerprint, engine) ({now('policy_info')})"
-    latency = [
+    return [
         graph(
             "Round trip",
             "From request to chunk, as robots measure it.",
@@ -147,7 +65,13 @@ def dashboards():
             {"{{instance}}": mean("batch_size", "instance")},
         ),
     ]
-    fleet = [
+
+
+def fleet_panels():
+    chunks = rate("requests_total", labels='outcome="chunk"')
+    starved = f"{rate('robot_starved_ticks_total')} / {rate('robot_ticks_total')}"
+    live = f"count by (name, role, policy, fingerprint, engine) ({now('policy_info')})"
+    return [
         stat(
             "Ready replicas",
             "Those that take new robots.",
@@ -246,7 +170,7 @@ def dashboards():
             "What is live",
             "Replicas by checkpoint and engine path.",
             "short",
-            {"{{policy}} {{fingerprint}}: {{engine}}": live},
+            {"{{name}} {{role}}: {{policy}} {{fingerprint}}, {{engine}}": live},
             stacked=True,
         ),
         graph(
@@ -257,11 +181,80 @@ def dashboards():
             stacked=True,
         ),
     ]
+
+
+def policy_panels():
+    def each(metric, labels=POLICY):
+        return rate(f"policy_{metric}", CHECKPOINT, labels)
+
+    def by_checkpoint(title, description, unit, query, stacked=False):
+        return graph(title, description, unit, {"{{name}} {{fingerprint}}": query}, stacked)
+
+    robots = f"sum by ({CHECKPOINT}) ({now('policy_robots', POLICY)})"
+    chunks = each("requests_total", f'{POLICY}, outcome="chunk"')
+    others = each("requests_total", f'{POLICY}, outcome!~"chunk|superseded"')
+    return [
+        canary_verdicts(),
+        table(
+            "Success of each checkpoint",
+            "Episodes that robots ended with reset(success=...) in the time range. The true rate "
+            "is between the last two columns, with 95% confidence. The measured rate shows from "
+            f"{ENOUGH_EPISODES} episodes on.",
+            {
+                "robots now": ("none", robots),
+                "episodes": ("none", EPISODES),
+                "successes": ("none", SUCCESSES),
+                "success rate": ("percentunit", f"{SUCCESSES} / ({EPISODES} >= {ENOUGH_EPISODES})"),
+                "at least": ("percentunit", wilson_bound("-")),
+                "at most": ("percentunit", wilson_bound("+")),
+            },
+        ),
+        by_checkpoint("Robots", "Controllers that have joined.", "short", robots, stacked=True),
+        graph(
+            "Updates",
+            "Replicas that are loading a checkpoint, and those that failed to apply a change.",
+            "short",
+            {
+                "loading": f"sum({now('policies_loading')})",
+                "failed": f"sum({now('policies_problems')} > bool 0)",
+            },
+        ),
+        by_checkpoint(
+            "Time in the server at p99",
+            "From arrival to chunk.",
+            "s",
+            f"{quantile(0.99, 'policy_request_seconds', CHECKPOINT, POLICY)} > 0",  # if in use
+        ),
+        by_checkpoint(
+            "GPU time",
+            "1 is all of one GPU.",
+            "short",
+            each("engine_busy_seconds_total"),
+            stacked=True,
+        ),
+        by_checkpoint(
+            "Starved ticks",
+            "Moving robots with no action.",
+            "percentunit",
+            f"{each('robot_starved_ticks_total')} / ({each('robot_ticks_total')} > 0)",
+        ),
+        by_checkpoint(
+            "Missed deadlines",
+            "Chunks that left late.",
+            "percentunit",
+            f"{each('deadlines_missed_total')} / ({chunks} > 0)",
+        ),
+        by_checkpoint("Chunks", "Requests that got actions.", "reqps", chunks, stacked=True),
+        by_checkpoint("Errors", "Requests that were refused or failed.", "reqps", others),
+    ]
+
+
+def dashboards():
+    policy = variable("policy", now("policy_info"), label="name")
     return dict(
-        [dashboard("latency", "latency", latency), dashboard("fleet", "fleet health", fleet)]
+        [
+            dashboard("latency", "latency", latency_panels()),
+            dashboard("fleet", "fleet health", fleet_panels()),
+            dashboard("policies", "policies", policy_panels(), [policy], span="24h", refresh="1m"),
+        ]
     )
-
-
-if __name__ == "__main__":
-    for file, text in dashboards().items():
-        (FOLDER / file).write_text(text)

@@ -1,0 +1,1 @@
+"""The source of the chart's Grafana dashboards. `python -m helm.dashboards` writes them."""
