@@ -85,7 +85,7 @@ groups:
         annotations:
           summary: >-
             The policies file could not be applied. Robots keep what they had, but a restart may fail.
-            The log and pi0-ctl robots say why.
+            The replica's log says why.
       - alert: Pi0UpdateStuck
         expr: pi0_policies_loading{job="pi0-serve"} == 1
         for: 30m
