@@ -42,6 +42,7 @@ benchmark: .venv/dev-installed .venv-lerobot/installed .venv-ros/installed .venv
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.operations
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.many_policies
 	$(BIN)/python -m benchmarks.robot_tools
 	$(BIN)/python -m benchmarks.openvino_peer .venv-openvino/bin/python
 	$(BIN)/python -m benchmarks.full_size_server --int8 --lerobot-python .venv-lerobot/bin/python
