@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -48,3 +49,11 @@ with mock.patch.object(settings, "Controller") as made:
 assert [made.call_args.kwargs[key] for key in list(given)[:4]] == ["7", "8", "here", 5]
 """
     subprocess.run([os.environ["ROS_PYTHON"], "-c", script], check=True)
+
+
+def test_an_operators_verdict_reaches_the_controller(report, tmp_path):
+    only_loopback = "unshare", "--map-root-user", "--net", "sh", "-c", in_ros._ONLY_LOOPBACK, "sh"
+    script = Path(__file__).with_name("finish_episode.py")
+    settings = {"FASTDDS_BUILTIN_TRANSPORTS": "UDPv4", "ROS_LOG_DIR": str(tmp_path)}
+    command = [*only_loopback, os.environ["ROS_PYTHON"], script]
+    subprocess.run(command, env=os.environ | settings, check=True, timeout=180)

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from pi0_client.commands import flags
 from pi0_client.commands.relay import Faults, Relay
 from pi0_client.control.positions import position_joints
 from pi0_client.credentials import ANONYMOUS
+from pi0_client.errors import PolicyTimeout, ServerUnavailable
 
 STARVATION_LIMIT = 0.001
 _RAMP_TICKS = 25  # over which robots start, since a real fleet does not ask in unison
@@ -103,6 +104,8 @@ def run_load(
             stack.enter_context(robot := fleet[-1])
             while not (robot.description or robot.statistics.problem):
                 time.sleep(0.001)
+            with suppress(ServerUnavailable, PolicyTimeout):  # any other refusal ends the run
+                robot.wait(0)
         started = next_tick = time.monotonic()
         rounds = 0
         while (elapsed := time.monotonic() - started) < seconds:

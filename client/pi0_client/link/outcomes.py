@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
 
 from pi0_client.errors import PolicyError
 from pi0_client.link.connection import Connection
@@ -45,18 +47,25 @@ class Outcomes:
         request = pb.InferRequest(episode=self._unsent.popleft())
         if not connection.takes_episodes:
             return log.warning("%s is too old to count an episode's outcome", connection.address)
-        follower = threading.Thread(
-            target=_see_counted, args=[connection, request], name="pi0-outcome", daemon=True
-        )
-        follower.start()
-        self._followers = [follower, *(other for other in self._followers if other.is_alive())]
-
-
-def _see_counted(connection: Connection, request: pb.InferRequest) -> None:
-    try:
         try:
-            response = connection.send(request).result()
-        except PolicyError:  # the stream has ended, before or after the server read it
+            reply = connection.send(request)  # from here, so that it precedes our goodbye
+        except PolicyError:
+            reply = None
+        follower = threading.Thread(
+            target=_see_counted, args=[connection, request, reply], name="pi0-outcome", daemon=True
+        )
+        with suppress(RuntimeError):  # Python 3.12 starts no thread once the program is ending
+            follower.start()
+        self._followers = [each for each in (*self._followers, follower) if each.is_alive()]
+
+
+def _see_counted(
+    connection: Connection, request: pb.InferRequest, reply: Future[pb.InferResponse] | None
+) -> None:
+    try:
+        if reply and not reply.exception():
+            response = reply.result()
+        else:  # the stream has ended, before or after the server read it
             response = connection.send_apart(request, _RESEND_SECONDS)
         if not response.HasField("counted"):
             raise PolicyError(response.error.message)
