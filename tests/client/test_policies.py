@@ -5,6 +5,7 @@ import contextlib
 import json
 import socket
 import sys
+import time
 
 import pytest
 
@@ -124,6 +125,18 @@ def test_replicas_that_differ_are_not_chosen_from_even_if_one_is_slow(start, arm
             load.run_load([fold.address, slow.address], 1, 50, 1)
         pick.crash()  # as at the end of a rolling update
         robot.move(1)
+
+
+def test_a_slow_name_hides_no_replica(start, arm, monkeypatch):
+    ports = [start(checkpoint=name).address.split(":")[1] for name in ("f1", "p1")]
+    look_up = socket.getaddrinfo
+
+    def slowly(_, __, **options):
+        time.sleep(0.2)
+        return [entry for port in ports for entry in look_up("127.0.0.1", port, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", slowly)
+    arm(f"localhost:{ports[0]}").stand_until("serve different ones")
 
 
 def test_one_name_or_one_fingerprint_makes_one_policy(start, arm):
@@ -279,8 +292,9 @@ def test_a_policy_client_that_reconnects_keeps_its_policy(start, caplog):
 
 
 def test_the_commands_know_policies_and_canaries(
-    start, policies, arm, capsys, tmp_path, monkeypatch
+    start, policies, arm, capsys, caplog, tmp_path, monkeypatch
 ):
+    caplog.set_level("WARNING", "pi0_client")  # so that the level which pi0-load sets is undone
     server = start(policies=policies.write(fold=with_canary("f1", "f2", 1), pick="p1"))
     (robot := arm(server, policy="fold", name="left", record=tmp_path)).move(1)
     assert ctl.main(["robots", server.address]) == 0
@@ -293,3 +307,7 @@ def test_the_commands_know_policies_and_canaries(
     monkeypatch.setattr(sys, "argv", ["", server.address, "--policy=pick", "--seconds=0.5"])
     load.main()
     assert "1 admitted" in capsys.readouterr().out
+    policies.write(fold="f3@none")
+    wait_until(
+        lambda: not ctl.main(["robots", server.address]) and "none" in capsys.readouterr().err
+    )

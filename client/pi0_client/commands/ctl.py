@@ -117,6 +117,9 @@ def _list_robots(arguments: argparse.Namespace, credentials: Credentials) -> lis
         _print_json(survey)
     else:
         print_table([_HEADING, *map(_row, survey.robots)])
+        for address, problems in survey.problems.items():
+            for problem in problems:
+                print(plain(f"pi0-ctl: warning: {address}: {problem}"), file=sys.stderr)
     return _failures(survey)
 
 
@@ -169,7 +172,7 @@ def _replay(arguments: argparse.Namespace, credentials: Credentials) -> list[str
 
 
 def _print_json(survey: Survey) -> None:
-    print(json.dumps({"robots": list(map(asdict, survey.robots)), "failures": survey.failures}))
+    print(json.dumps(survey._asdict() | {"robots": list(map(asdict, survey.robots))}))
 
 
 def _failures(survey: Survey) -> list[str]:

@@ -45,6 +45,7 @@ class Robot:
 class Survey(NamedTuple):
     robots: list[Robot]
     failures: dict[str, str]  # why a replica gave no answer, by its address
+    problems: dict[str, list[str]]  # why one does not serve its policies file as written
 
 
 class Fleet:
@@ -72,24 +73,24 @@ class Fleet:
             if hold
             else pb.ResumeRequest(target=target)
         )
-        robots, failures = self._ask_all("Hold" if hold else "Resume", request)
+        robots, failures, _ = self._ask_all("Hold" if hold else "Resume", request)
         deadline = time.monotonic() + self._timeout
         while True:  # at least once, since a robot that is changing replicas may be in neither list
             time.sleep(_POLL_SECONDS)
             # The order is never repeated: a resume would undo another operator's new hold.
             reachable = self._channels.keys() - failures.keys()
-            latest, lost = self._ask(reachable, "ListRobots", pb.ListRobotsRequest())
+            latest, lost, problems = self._ask(reachable, "ListRobots", pb.ListRobotsRequest())
             failures |= lost
             # One that has left since the order stays in the list, as it was last seen.
             robots = _in_order({robot.id: robot for robot in robots + latest}.values())
             judged = [_judged(robot, hold) for robot in robots if name in (None, robot.name)]
             if all(r.confirmed or not r.can_confirm for r in judged) or time.monotonic() > deadline:
-                return Survey(judged, failures)
+                return Survey(judged, failures, problems)
 
     def _ask_all(self, method: str, request: object) -> Survey:
-        robots, failures = self._ask(self._addresses(), method, request)
+        robots, failures, problems = self._ask(self._addresses(), method, request)
         why = f"looking up this name took over {self._timeout:g} s"
-        return Survey(robots, failures | dict.fromkeys(self._look_ups.values(), why))
+        return Survey(robots, failures | dict.fromkeys(self._look_ups.values(), why), problems)
 
     def _addresses(self) -> Iterator[str]:
         """Each replica once, as soon as it is known, so that a slow name delays no other."""
@@ -107,7 +108,7 @@ class Fleet:
         for address in addresses:  # all start before any is awaited
             stub = OperatorServiceStub(self._channels[address])
             calls[address] = getattr(stub, method).future(request, self._timeout, self._metadata)
-        robots, failures = [], {}
+        robots, failures, problems = [], {}, {}
         for address, call in calls.items():
             try:
                 answer = call.result().list
@@ -117,9 +118,11 @@ class Fleet:
                 failures[address] = "it has no operator's calls" if is_old else why
             else:
                 robots += [_read_robot(entry, answer, address) for entry in answer.robots]
+                if answer.problems:
+                    problems[address] = list(answer.problems)
         # A robot that has failed over is still listed, as cut off, by the replica that lost it.
         robots.sort(key=lambda robot: (robot.state != "cut_off", -robot.last_heard_seconds))
-        return Survey(_in_order({robot.id: robot for robot in robots}.values()), failures)
+        return Survey(_in_order({robot.id: robot for robot in robots}.values()), failures, problems)
 
 
 def _look_up(name: str) -> Future[list[str]]:

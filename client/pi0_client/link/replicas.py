@@ -15,7 +15,7 @@ from pi0_client.errors import (
     Unauthorized,
     UnknownPolicy,
 )
-from pi0_client.link.connection import Connection
+from pi0_client.link.connection import CONNECT_SECONDS, Connection
 
 _HEAD_START = 0.05  # each attempt's, so that a frozen replica delays the search by no more
 _SECOND_TRY = 0.2
@@ -28,14 +28,15 @@ class Directory:
         self._known = {name: [name] for name in names}  # gRPC can always try a name itself
         self._names = [name for name in names if not re.fullmatch(r"[\d.]+:\d+", name)]
 
-    def candidates(self, last: str | None) -> list[str]:
+    def candidates(self, last: str | None, needs_all: bool = False) -> list[str]:
         """In random order, which spreads a fleet. `last` may be a proxy, so it is still tried."""
         lookups = [
             threading.Thread(target=self._resolve, args=[n], daemon=True) for n in self._names
         ]
         for lookup in lookups:
             lookup.start()
-        deadline = time.monotonic() + _HEAD_START  # slow or broken DNS must not hold up a failover
+        # Slow or broken DNS must not hold up a failover.
+        deadline = time.monotonic() + (CONNECT_SECONDS if needs_all else _HEAD_START)
         for lookup in lookups:
             lookup.join(max(deadline - time.monotonic(), 0))
         found = list({address for addresses in self._known.values() for address in addresses})

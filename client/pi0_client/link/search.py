@@ -47,7 +47,7 @@ class Searcher:
         here, needs = search.here, search.requirements
         if here and search.purpose is Purpose.UPDATE:  # the others may not have the update yet
             return self._join(search, None, here)
-        known = self._directory.candidates(last=here)
+        known = self._directory.candidates(last=here, needs_all=not (here or needs.policy))
         order = [address for address in known if address != here or search.try_here]
         if search.purpose is Purpose.BALANCE:
             order = order[:_BALANCE_CANDIDATES]
