@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 
@@ -14,7 +14,7 @@ from pi0_model.checkpoint.lerobot import peft
 from pi0_model.checkpoint.lerobot import reader as lerobot
 from pi0_model.checkpoint.openpi import reader as openpi
 from pi0_model.checkpoint.sources import locate as sources
-from pi0_model.checkpoint.stored import Extras, Stored, StoredTensor
+from pi0_model.checkpoint.stored import StoredTensor
 from pi0_model.checkpoint.weights import build_model
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Model
@@ -24,6 +24,8 @@ from pi0_model.recipe.draft import Draft
 from pi0_model.transforms import Transforms
 from pi0_model.transforms.action_tokens import ActionTokenizer, load_action_tokenizer
 from pi0_model.transforms.tokenizer import Tokenizer, load_tokenizer
+
+Trainer = Literal["pi0-serve", "openpi", "lerobot"]
 
 
 @dataclass(frozen=True)
@@ -55,28 +57,42 @@ def open_checkpoint(
     recipe_file: str | Path | None = None,
     num_steps: int | None = None,
     rtc_mode: RtcMode | None = None,
-    **extras: Any,
+    config: str | None = None,
+    norm_stats: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    action_tokenizer: str | Path | None = None,
+    base_checkpoint: str | Path | None = None,
+    bucket_credentials: str = "anon",
 ) -> Checkpoint:
-    """`extras` are the fields of `Extras`."""
-    source = str(source)
-    given = Extras(**{name: str(value) for name, value in extras.items() if value is not None})
-    *above, folder = sources.locate(source, given.bucket_credentials)
-    own_recipe = None if recipe_file is None else Path(recipe_file).expanduser()
+    """Each option is a flag of pi0-serve; see docs/checkpoints.md."""
+    *above, folder = sources.locate(source, bucket_credentials)
+
     draft = Draft()
-    for file in filter(None, (sources.find_recipe(above, folder, own_recipe), own_recipe)):
+    given_recipe = None if recipe_file is None else Path(recipe_file).expanduser()
+    for file in filter(None, (sources.find_recipe(above, folder, given_recipe), given_recipe)):
         draft.override_from(file)
-    if num_steps is not None:
-        draft.override("num_steps", num_steps, "--num-steps")
-    if rtc_mode is not None:
-        draft.override("rtc_mode", rtc_mode, "--rtc")
-    if given.config is not None:
-        draft.override("openpi_config", given.config, "--config")
-    stored = _read(source, folder, draft, given)
+    for field, value, flag in (
+        ("num_steps", num_steps, "--num-steps"),
+        ("rtc_mode", rtc_mode, "--rtc"),
+        ("openpi_config", config, "--config"),
+    ):
+        if value is not None:
+            draft.override(field, value, flag)
+
+    statistics = Path(norm_stats).expanduser() if norm_stats else None
+    saved_by = _saved_by(folder)
+    _refuse_unused_options(folder, saved_by, draft, statistics, base_checkpoint)
+    if saved_by == "openpi":
+        stored = openpi.read(str(source), folder, draft, statistics)
+    elif saved_by == "lerobot":
+        stored = lerobot.read(folder, draft, statistics, base_checkpoint, bucket_credentials)
+    else:
+        stored = saved.read(folder, draft)
     recipe = stored.recipe
     sizes = infer_sizes(recipe.policy, stored.tensors, recipe.vision_heads, stored.pruned)
     _check_recipe_fits(recipe, sizes)
 
-    text = load_tokenizer(sources.find_tokenizer(given.tokenizer, folder, stored.tokenizer_name))
+    text = load_tokenizer(sources.find_tokenizer(tokenizer, folder, stored.tokenizer_name))
     if text.vocabulary != sizes.vocabulary:
         raise SetupError(
             f"the tokenizer {text.path} has a vocabulary of {text.vocabulary}, but the checkpoint "
@@ -84,25 +100,29 @@ def open_checkpoint(
         )
     actions = None
     if recipe.policy == "pi0_fast":
-        names = given.action_tokenizer, folder, stored.action_tokenizer_name
+        names = action_tokenizer, folder, stored.action_tokenizer_name
         actions = load_action_tokenizer(sources.find_action_tokenizer(*names))
     return Checkpoint(folder, recipe, draft.origins, sizes, stored.tensors, text, actions)
 
 
-def _read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
-    is_ours = (folder / sources.SAVED_WEIGHTS).exists()
-    is_openpi = not is_ours and openpi.wrote(folder)
-    if not is_openpi and draft.get("openpi_config"):
+def _saved_by(folder: Path) -> Trainer:
+    if (folder / sources.SAVED_WEIGHTS).exists():
+        return "pi0-serve"
+    return "openpi" if openpi.wrote(folder) else "lerobot"
+
+
+def _refuse_unused_options(
+    folder: Path, saved_by: Trainer, draft: Draft, statistics: Path | None, base: str | Path | None
+) -> None:
+    """Whoever gives one expects other actions than they would get."""
+    if saved_by != "openpi" and draft.get("openpi_config"):
         raise SetupError(f"--config is for openpi checkpoints; {folder} is none")
-    if is_ours and extras.norm_stats:
-        raise SetupError(f"--norm-stats does not apply: {folder} has its statistics in its recipe")
-    if draft.overridden("lora_scale") and not is_openpi:
+    if saved_by != "openpi" and draft.overridden("lora_scale"):
         raise SetupError(f"lora_scale is for openpi checkpoints; {folder} is none")
-    if extras.base_checkpoint and not (folder / peft.CONFIG).exists():
+    if saved_by == "pi0-serve" and statistics:
+        raise SetupError(f"--norm-stats does not apply: {folder} has its statistics in its recipe")
+    if base and not (folder / peft.CONFIG).exists():
         raise SetupError(f"--base-checkpoint is for adapters, and {folder} has no {peft.CONFIG}")
-    if is_openpi:
-        return openpi.read(source, folder, draft, extras)
-    return saved.read(folder, draft) if is_ours else lerobot.read(folder, draft, extras)
 
 
 def _check_recipe_fits(recipe: Recipe, sizes: ModelSizes) -> None:

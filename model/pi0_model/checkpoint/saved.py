@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from pi0_model.checkpoint.layout import parts_by_parameter
 from pi0_model.checkpoint.safetensors_file import list_tensors
 from pi0_model.checkpoint.sources.locate import SAVED_WEIGHTS
-from pi0_model.checkpoint.stored import Stored
+from pi0_model.checkpoint.stored import StoredPolicy
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Pi0
 from pi0_model.recipe import Recipe
@@ -20,11 +20,11 @@ from pi0_model.recipe.draft import Draft, recipe_json
 from pi0_model.transforms.tokenizer import Tokenizer
 
 
-def read(folder: Path, draft: Draft) -> Stored:
+def read(folder: Path, draft: Draft) -> StoredPolicy:
     if not (folder / "recipe.json").exists():
         raise SetupError(f"{folder / 'recipe.json'} is missing; copy the whole checkpoint folder")
     tensors = {tensor.name: tensor for tensor in list_tensors(folder / SAVED_WEIGHTS)}
-    return Stored(draft.finish(), tensors, tokenizer_name="tokenizer.json", pruned=True)
+    return StoredPolicy(draft.finish(), tensors, tokenizer_name="tokenizer.json", pruned=True)
 
 
 @torch.no_grad()

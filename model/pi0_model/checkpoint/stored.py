@@ -65,21 +65,9 @@ class StoredTensor:
     is_bfloat16: bool = False
 
 
-class Stored(NamedTuple):
+class StoredPolicy(NamedTuple):
     recipe: Recipe
     tensors: Mapping[str, StoredTensor]  # under the names in layout.py
     tokenizer_name: str | None = None  # those that it was trained with, where it says
     action_tokenizer_name: str | None = None
     pruned: bool = False  # it has only the tensors that are read
-
-
-@dataclass(frozen=True, kw_only=True)
-class Extras:
-    """Where to find what a checkpoint lacks. Each is the flag of the same name."""
-
-    tokenizer: str | None = None
-    action_tokenizer: str | None = None
-    config: str | None = None
-    norm_stats: str | None = None
-    base_checkpoint: str | None = None
-    bucket_credentials: str = "anon"

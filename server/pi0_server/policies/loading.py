@@ -3,13 +3,11 @@
 import ctypes
 import logging
 import textwrap
-from dataclasses import fields
 from functools import partial
 
 import torch
 
 from pi0_model.checkpoint.load import Checkpoint, open_checkpoint
-from pi0_model.checkpoint.stored import Extras
 from pi0_model.engine.device import choose_device, choose_dtype
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.fallback import DeviceFaultError
@@ -101,5 +99,10 @@ def open_with(settings: PolicySettings) -> Checkpoint:
         recipe_file=settings.recipe,
         num_steps=settings.num_steps,
         rtc_mode=settings.rtc,
-        **{field.name: getattr(settings, field.name) for field in fields(Extras)},
+        config=settings.config,
+        norm_stats=settings.norm_stats,
+        tokenizer=settings.tokenizer,
+        action_tokenizer=settings.action_tokenizer,
+        base_checkpoint=settings.base_checkpoint,
+        bucket_credentials=settings.bucket_credentials,
     )

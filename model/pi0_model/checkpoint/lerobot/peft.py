@@ -19,7 +19,7 @@ from pi0_model.checkpoint.safetensors_file import (
     our_name,
 )
 from pi0_model.checkpoint.sources import locate as sources
-from pi0_model.checkpoint.stored import Extras, LowRank, Piece, StoredTensor
+from pi0_model.checkpoint.stored import LowRank, Piece, StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.typed_json import convert, read_object
 
@@ -36,7 +36,9 @@ _ACCOUNTED_FOR = re.compile(
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # ways to initialise
 
 
-def adapted_tensors(folder: Path, extras: Extras) -> list[StoredTensor]:
+def adapted_tensors(
+    folder: Path, given_base: str | Path | None, bucket_credentials: str
+) -> list[StoredTensor]:
     config = read_object(folder / CONFIG)
     _refuse_unimplemented(config)
     adapter = {
@@ -45,7 +47,7 @@ def adapted_tensors(folder: Path, extras: Extras) -> list[StoredTensor]:
     }
     if not adapter:
         raise SetupError(f"{folder / 'adapter_model.safetensors'} holds no tensor")
-    base = list_weights(_find_base(folder, config, extras))
+    base = list_weights(_find_base(folder, config, given_base, bucket_credentials))
     places = {our_name(tensor.name): index for index, tensor in enumerate(base)}
     # A tied base keeps one of its two tables, and LeRobot loads that into both.
     for name, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
@@ -121,10 +123,12 @@ def _refuse_unimplemented(config: dict[str, Any]) -> None:
         )
 
 
-def _find_base(folder: Path, config: dict[str, Any], extras: Extras) -> Path:
+def _find_base(
+    folder: Path, config: dict[str, Any], given: str | Path | None, bucket_credentials: str
+) -> Path:
     named: str = convert(config.get("base_model_name_or_path") or "", str, f"{CONFIG}: base model")
-    if extras.base_checkpoint:
-        *above, base = sources.locate(extras.base_checkpoint, extras.bucket_credentials)
+    if given:
+        *above, base = sources.locate(given, bucket_credentials)
         trained_on_live = above and Path(named).name == sources.LIVE
         return above[-1] / sources.LIVE if trained_on_live else base
     remedy = f"this adapter's base was {named!r} in training; pass it as --base-checkpoint"

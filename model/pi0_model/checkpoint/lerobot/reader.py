@@ -20,7 +20,7 @@ from pi0_model.checkpoint.lerobot.config import (
 from pi0_model.checkpoint.lerobot.dataset import read_dataset_metadata
 from pi0_model.checkpoint.lerobot.version import apply_training_version
 from pi0_model.checkpoint.safetensors_file import in_our_layout, list_weights
-from pi0_model.checkpoint.stored import Extras, Stored
+from pi0_model.checkpoint.stored import StoredPolicy
 from pi0_model.errors import SetupError
 from pi0_model.recipe.draft import Draft
 from pi0_model.typed_json import convert, read_object
@@ -79,22 +79,28 @@ class _Step:
         return convert(default if value is None else value, kind, where)
 
 
-def read(folder: Path, draft: Draft, extras: Extras) -> Stored:
-    tokenizers = read_recipe(folder, draft, extras.norm_stats)
+def read(
+    folder: Path,
+    draft: Draft,
+    given_statistics: Path | None,
+    given_base: str | Path | None,
+    bucket_credentials: str,
+) -> StoredPolicy:
+    tokenizers = read_recipe(folder, draft, given_statistics)
     draft.finish()  # a fault in the recipe is told before an adapter's base is downloaded
     if (folder / peft.CONFIG).exists():
-        listed = peft.adapted_tensors(folder, extras)
+        listed = peft.adapted_tensors(folder, given_base, bucket_credentials)
     else:
         listed = list_weights(folder)
     if draft.get("rope_frequencies") is None:  # config.json has no dtype
         rope = "bfloat16" if any(tensor.is_bfloat16 for tensor in listed) else "exact"
         draft.set("read", "the weights' dtype", rope_frequencies=rope)
     recipe = draft.finish()
-    return Stored(recipe, in_our_layout(listed, recipe.policy), *tokenizers)
+    return StoredPolicy(recipe, in_our_layout(listed, recipe.policy), *tokenizers)
 
 
 def read_recipe(
-    folder: Path, draft: Draft, given_statistics: str | None = None
+    folder: Path, draft: Draft, given_statistics: Path | None = None
 ) -> tuple[str | None, str | None]:
     """Fill `draft`, and return the names of the text and action tokenizers."""
     config = read_config(folder, draft)
@@ -127,7 +133,7 @@ def read_recipe(
     _read_cameras(config, renames, _read_statistics(folder, before[_NORMALIZE]), draft)
     _read_normalization(folder, before[_NORMALIZE], after[_UNNORMALIZE], draft)
     if given_statistics:
-        _read_given_statistics(Path(given_statistics).expanduser(), config, draft)
+        _read_given_statistics(given_statistics, config, draft)
     _read_relative_actions(config, before.get(_RELATIVE), after.get(_ABSOLUTE), draft)
     read_dataset_metadata(folder, draft)
     tokenize = before[_TOKENIZE]

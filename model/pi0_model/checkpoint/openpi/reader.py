@@ -7,7 +7,7 @@ from pathlib import Path
 from pi0_model.checkpoint import norm_stats, safetensors_file
 from pi0_model.checkpoint.openpi import questions
 from pi0_model.checkpoint.openpi.presets import Weights, apply_presets
-from pi0_model.checkpoint.stored import Extras, Stored, StoredTensor
+from pi0_model.checkpoint.stored import StoredPolicy, StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import PolicyKind
 from pi0_model.recipe.draft import Draft
@@ -28,7 +28,7 @@ def wrote(folder: Path) -> bool:
     )
 
 
-def read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
+def read(source: str, folder: Path, draft: Draft, given_statistics: Path | None) -> StoredPolicy:
     # With both, the JAX weights are the original: the other file lacks any LoRA and is rounded.
     read_weights = _read_orbax if (folder / "params").is_dir() else _read_pytorch
     tensors, lora = read_weights(folder, draft)
@@ -42,14 +42,13 @@ def read(source: str, folder: Path, draft: Draft, extras: Extras) -> Stored:
         log.warning("it was converted with a horizon of %r; check that --config is right", horizon)
     given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
     if not (given or draft.get("raw_units")):
-        place = Path(extras.norm_stats).expanduser() if extras.norm_stats else folder
-        file = norm_stats.choose(place, config.asset if config else None)
+        file = norm_stats.choose(given_statistics or folder, config.asset if config else None)
         found = norm_stats.read(file, draft)
         norm_stats.fit_to_robot(draft, file, found)
         questions.ask_about_padding(draft, norm_stats.width(found.get("state", {})))
     draft.set("preset", "action_horizon", n_action_steps=draft.get("action_horizon"))
     action_tokenizer = (config.action_tokenizer if config else None) or _ACTION_TOKENIZER
-    return Stored(draft.finish(), tensors, action_tokenizer_name=action_tokenizer)
+    return StoredPolicy(draft.finish(), tensors, action_tokenizer_name=action_tokenizer)
 
 
 def _read_orbax(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], bool]:

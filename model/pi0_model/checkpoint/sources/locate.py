@@ -46,9 +46,9 @@ def find_checkpoint(source: str, bucket_credentials: str = "anon") -> Path:
     return locate(source, bucket_credentials)[-1]
 
 
-def locate(source: str, bucket_credentials: str) -> list[Path]:
+def locate(source: str | Path, bucket_credentials: str) -> list[Path]:
     """The folders from the one that `source` names down to the one that holds the checkpoint."""
-    path = Path(source).expanduser()
+    source, path = str(source), Path(source).expanduser()
     if path.is_file() or (path.name == "params" and (path / "_METADATA").exists()):
         path = (
             path.parent if path.name in (*_MARKERS, "params", "adapter_model.safetensors") else path
@@ -157,10 +157,10 @@ def _from_hub(what: str, hub: re.Match[str], **patterns: Any) -> Path:
     return Path(folder, hub["folder"] or "")
 
 
-def find_action_tokenizer(given: str | None, folder: Path, trained_with: str | None) -> Path:
+def find_action_tokenizer(given: str | Path | None, folder: Path, trained_with: str | None) -> Path:
     if given is None and (folder / "action_tokenizer").is_dir():
         return folder / "action_tokenizer"
-    name = given or trained_with or ""
+    name = str(given or trained_with or "")
     if name and (path := Path(name).expanduser()).exists():
         return path
     remedy = "pass its folder as --action-tokenizer"
@@ -181,9 +181,10 @@ def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pi0-serve"
 
 
-def find_tokenizer(given: str | None, folder: Path, trained_with: str | None) -> Path:
+def find_tokenizer(given: str | Path | None, folder: Path, trained_with: str | None) -> Path:
     if given is not None:
-        return _download(given) if re.match("https?://", given) else Path(given).expanduser()
+        is_url = re.match("https?://", str(given))
+        return _download(str(given)) if is_url else Path(given).expanduser()
     for place in (folder / "tokenizer", folder / (trained_with or "."), folder):
         if file := tokenizer.file_in(place):
             return file
