@@ -14,6 +14,7 @@ from pi0_model.checkpoint.lerobot import peft
 from pi0_model.checkpoint.lerobot import reader as lerobot
 from pi0_model.checkpoint.openpi import reader as openpi
 from pi0_model.checkpoint.sources import locate as sources
+from pi0_model.checkpoint.sources.tokenizers import find_action_tokenizer, find_tokenizer
 from pi0_model.checkpoint.stored import StoredTensor
 from pi0_model.checkpoint.weights import build_model
 from pi0_model.errors import SetupError
@@ -92,7 +93,7 @@ def open_checkpoint(
     sizes = infer_sizes(recipe.policy, stored.tensors, recipe.vision_heads, stored.pruned)
     _check_recipe_fits(recipe, sizes)
 
-    text = load_tokenizer(sources.find_tokenizer(tokenizer, folder, stored.tokenizer_name))
+    text = load_tokenizer(find_tokenizer(tokenizer, folder, stored.tokenizer_name))
     if text.vocabulary != sizes.vocabulary:
         raise SetupError(
             f"the tokenizer {text.path} has a vocabulary of {text.vocabulary}, but the checkpoint "
@@ -101,7 +102,7 @@ def open_checkpoint(
     actions = None
     if recipe.policy == "pi0_fast":
         names = action_tokenizer, folder, stored.action_tokenizer_name
-        actions = load_action_tokenizer(sources.find_action_tokenizer(*names))
+        actions = load_action_tokenizer(find_action_tokenizer(*names))
     return Checkpoint(folder, recipe, draft.origins, sizes, stored.tensors, text, actions)
 
 

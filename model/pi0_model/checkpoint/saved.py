@@ -56,9 +56,8 @@ def save_checkpoint(
         partial.mkdir()
         save_file(tensors, partial / SAVED_WEIGHTS)
         (partial / "recipe.json").write_text(recipe_json(recipe) + "\n")
-        shutil.copymode(
-            partial / "recipe.json", partial / SAVED_WEIGHTS
-        )  # else only we can read it
+        # safetensors writes files that only their owner can read.
+        shutil.copymode(partial / "recipe.json", partial / SAVED_WEIGHTS)
         suffix = ".json" if tokenizer.path.suffix == ".json" else ".model"
         (partial / f"tokenizer{suffix}").write_bytes(tokenizer.content)
         partial.replace(folder)

@@ -68,9 +68,7 @@ class Recipe:
     policy: Decides[PolicyKind]
 
     cameras: Decides[tuple[Camera, ...]]  # in the model's order
-    black_slots: Decides[
-        tuple[int, ...]
-    ] = ()  # places in that order that always show a black image
+    black_slots: Decides[tuple[int, ...]] = ()  # places in that order that are always black
     image_size: Decides[int] = 224
     image_resize: Decides[Literal["bilinear", "pillow_bilinear"]] = "bilinear"
     image_border: Decides[float] = -1.0  # on the model's scale, where black is -1
@@ -89,9 +87,7 @@ class Recipe:
     action_names: Describes[tuple[str, ...]] = ()
     action_normalization: Decides[Normalization]
     action_statistics: Decides[Statistics] = Statistics()
-    relative_actions: Decides[
-        tuple[bool, ...]
-    ] = ()  # per action dimension; empty if all are absolute
+    relative_actions: Decides[tuple[bool, ...]] = ()  # for each dimension; empty if none is
 
     robot_conversion: Decides[Literal["none", "aloha", "aloha_before_july_2025"]] = "none"
     normalization_style: Decides[Style] = "lerobot"
@@ -103,9 +99,7 @@ class Recipe:
     max_prompt_tokens: Decides[int]
     truncate_prompt: Refuses[bool] = False
     state_in_prompt: Decides[bool] = True  # never for π0
-    prompt_state_width: Decides[int] = (
-        0  # the state in the prompt is padded with zeros to this width
-    )
+    prompt_state_width: Decides[int] = 0  # the state in the prompt is padded to this width
 
     action_horizon: Decides[int] = 50
     n_action_steps: Describes[int] = 50

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from pi0_model.checkpoint.sources.locate import HUB_ID
+from pi0_model.checkpoint.sources.remote import HUB_ID
 from pi0_model.errors import SetupError
 from pi0_model.typed_json import convert, read_object, refuse_unknown
 from pi0_server.policies.settings import PolicySettings, read_policy_name

@@ -19,6 +19,7 @@ from pi0_model.checkpoint.safetensors_file import (
     our_name,
 )
 from pi0_model.checkpoint.sources import locate as sources
+from pi0_model.checkpoint.sources.remote import HUB_ID
 from pi0_model.checkpoint.stored import LowRank, Piece, StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.typed_json import convert, read_object
@@ -140,7 +141,7 @@ def _find_base(
         raise SetupError(f"{remedy}: it could be {' or '.join(map(str, found))}")
     if found:
         return found[0]
-    if not sources.HUB_ID.fullmatch(named):
+    if not HUB_ID.fullmatch(named):
         raise SetupError(remedy)
     try:
         revision = config.get("revision")

@@ -1,12 +1,8 @@
 """A LeRobot checkpoint. At inference its processor files outrank config.json."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
-from safetensors.torch import load
 
 from pi0_model.checkpoint import norm_stats
 from pi0_model.checkpoint.lerobot import peft
@@ -18,65 +14,25 @@ from pi0_model.checkpoint.lerobot.config import (
     read_config,
 )
 from pi0_model.checkpoint.lerobot.dataset import read_dataset_metadata
+from pi0_model.checkpoint.lerobot.processors import (
+    ABSOLUTE,
+    ACTION_TOKENIZE,
+    NORMALIZE,
+    POST,
+    PRE,
+    RELATIVE,
+    RENAME,
+    TOKENIZE,
+    UNNORMALIZE,
+    Step,
+    read_steps,
+)
 from pi0_model.checkpoint.lerobot.version import apply_training_version
 from pi0_model.checkpoint.safetensors_file import in_our_layout, list_weights
 from pi0_model.checkpoint.stored import StoredPolicy
 from pi0_model.errors import SetupError
 from pi0_model.recipe.draft import Draft
-from pi0_model.typed_json import convert, read_object
-
-PRE, POST = "policy_preprocessor.json", "policy_postprocessor.json"
-
-_RENAME, _TOKENIZE = "rename_observations_processor", "tokenizer_processor"
-_RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
-_NORMALIZE, _UNNORMALIZE = "normalizer_processor", "unnormalizer_processor"
-_PROMPT = {
-    "pi0": "pi0_new_line_processor",
-    "pi05": "pi05_prepare_state_tokenizer_processor_step",
-    "pi0_fast": "pi0_fast_prepare_state_tokenizer_processor_step",
-}
-_ACTION_TOKENIZE = "action_tokenizer_processor"  # encoded the actions in training
-_OLDER_NAMES = {"delta_actions_processor": _RELATIVE}
-# The options that each step may have. Any other is refused, since false may not be its default.
-_OPTIONS = {
-    _RENAME: {"rename_map"},
-    _RELATIVE: {"enabled", "exclude_joints", "action_names"},
-    _ABSOLUTE: {"enabled"},
-    _NORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
-    _UNNORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
-    _TOKENIZE: {
-        "max_length",
-        "task_key",
-        "padding_side",
-        "padding",
-        "truncation",
-        "tokenizer_name",
-    },
-    _PROMPT["pi0"]: set(),
-    _PROMPT["pi05"]: {"max_state_dim", "task_key"},
-    _PROMPT["pi0_fast"]: {"max_state_dim", "task_key"},
-    _ACTION_TOKENIZE: {
-        "trust_remote_code",
-        "max_action_tokens",
-        "action_tokenizer_name",
-        "fast_skip_tokens",
-        "paligemma_tokenizer_name",
-        "allow_truncation",
-    },
-    "to_batch_processor": set(),
-    "device_processor": {"device", "float_dtype"},
-}
-
-
-@dataclass(frozen=True)
-class _Step:
-    file: str
-    entry: dict[str, Any]
-
-    def option(self, key: str, kind: Any, default: Any = None) -> Any:
-        value = self.entry.get("config", {}).get(key)
-        where = f"{self.file}: {self.entry['registry_name']}: {key}"
-        return convert(default if value is None else value, kind, where)
+from pi0_model.typed_json import convert
 
 
 def read(
@@ -112,74 +68,28 @@ def read_recipe(
         prompt_style="lerobot",
         state_in_prompt=True,
     )
-    prompt = _PROMPT[config["type"]]
-    before = _read_steps(
-        folder,
-        PRE,
-        required=(_NORMALIZE, prompt, _TOKENIZE),
-        optional=(_RENAME, _RELATIVE, _ACTION_TOKENIZE),
-    )
-    after = _read_steps(folder, POST, required=(_UNNORMALIZE,), optional=(_ABSOLUTE,))
-    order = [*before, *after]
-    for earlier, later in (
-        *((_RENAME, _NORMALIZE), (_RELATIVE, _NORMALIZE), (_UNNORMALIZE, _ABSOLUTE)),
-        *([(_NORMALIZE, prompt)] if config["type"] != "pi0" else []),
-        (prompt, _TOKENIZE),
-    ):
-        if earlier in order and later in order and order.index(earlier) > order.index(later):
-            raise SetupError(f"the processor files run {later} before {earlier}; we cannot")
-
-    renames = before[_RENAME].option("rename_map", dict[str, str], {}) if _RENAME in before else {}
-    _read_cameras(config, renames, _read_statistics(folder, before[_NORMALIZE]), draft)
-    _read_normalization(folder, before[_NORMALIZE], after[_UNNORMALIZE], draft)
+    steps = read_steps(folder, config["type"])
+    renames = steps[RENAME].option("rename_map", dict[str, str], {}) if RENAME in steps else {}
+    _read_cameras(config, renames, steps[NORMALIZE].statistics(), draft)
+    _read_normalization(steps[NORMALIZE], steps[UNNORMALIZE], draft)
     if given_statistics:
         _read_given_statistics(given_statistics, config, draft)
-    _read_relative_actions(config, before.get(_RELATIVE), after.get(_ABSOLUTE), draft)
+    _read_relative_actions(config, steps.get(RELATIVE), steps.get(ABSOLUTE), draft)
     read_dataset_metadata(folder, draft)
-    tokenize = before[_TOKENIZE]
+    tokenize = steps[TOKENIZE]
     if tokenize.option("padding_side", str, "right") != "right":
-        raise SetupError(f"{PRE}: {_TOKENIZE}: only padding_side 'right' is implemented")
+        raise SetupError(f"{PRE}: {TOKENIZE}: only padding_side 'right' is implemented")
     draft.set("read", PRE, max_prompt_tokens=tokenize.option("max_length", int))
-    has_new_steps = _RELATIVE in before or _ABSOLUTE in after or "artifacts" in tokenize.entry
+    has_new_steps = RELATIVE in steps or ABSOLUTE in steps or "artifacts" in tokenize.entry
     apply_training_version(config, has_new_steps, draft)
     key = "action_tokenizer_name"
     action_tokenizer = convert(config.get(key), str | None, f"{CONFIG}: {key}")
-    if encode := before.get(
-        _ACTION_TOKENIZE
-    ):  # a fine-tune keeps its base's, whatever config.json says
+    # A fine-tune keeps its base's action tokenizer, whatever config.json says.
+    if encode := steps.get(ACTION_TOKENIZE):
         action_tokenizer = encode.option(key, str | None, action_tokenizer)
         if (skipped := encode.option("fast_skip_tokens", int | None)) is not None:
             draft.set("read", PRE, fast_skip_tokens=skipped)
     return tokenize.option("tokenizer_name", str | None), action_tokenizer
-
-
-def _read_steps(
-    folder: Path, file: str, required: tuple[str, ...], optional: tuple[str, ...]
-) -> dict[str, _Step]:
-    if not (folder / file).exists():
-        raise SetupError(
-            f"{folder / file} is missing. It decides how the policy normalises and tokenises: copy "
-            "the whole pretrained_model folder that LeRobot saved"
-        )
-    listed = read_object(folder / file).get("steps")
-    steps: dict[str, _Step] = {}
-    for entry in convert(listed, tuple[dict[str, Any], ...], f"{file}: steps"):
-        name = str(entry.get("registry_name") or entry.get("class"))
-        name = _OLDER_NAMES.get(name, name)
-        if name not in (*required, *optional, "to_batch_processor", "device_processor"):
-            raise SetupError(f"{file} has the step {name!r}, which pi0-serve does not implement")
-        if name in steps and name in (*required, *optional):
-            raise SetupError(f"{file} has the step {name!r} twice")
-        options = convert(entry.get("config", {}), dict[str, Any], f"{file}: {name}")
-        for key, value in options.items():
-            is_default = (key, value) == ("include_state_in_prompt", True)  # 0.7 does not save it
-            if key not in _OPTIONS[name] and not is_default:
-                raise SetupError(f"{file}: {name} sets {key!r}, which pi0-serve does not implement")
-        steps[name] = _Step(file, entry | {"registry_name": name})
-    for name in required:
-        if name not in steps:
-            raise SetupError(f"{file} lacks the step {name!r}")
-    return steps
 
 
 def _read_cameras(
@@ -208,7 +118,7 @@ def _read_cameras(
     draft.set("read", f"{CONFIG} and {PRE}" if renames else CONFIG, cameras=cameras)
 
 
-def _read_normalization(folder: Path, forward: _Step, inverse: _Step, draft: Draft) -> None:
+def _read_normalization(forward: Step, inverse: Step, draft: Draft) -> None:
     visual = forward.option("norm_map", dict[str, str], {}).get("VISUAL", "IDENTITY")
     if visual != "IDENTITY":
         raise SetupError(f"{PRE} normalises VISUAL by {visual}; only IDENTITY is implemented")
@@ -219,7 +129,7 @@ def _read_normalization(folder: Path, forward: _Step, inverse: _Step, draft: Dra
 
     for part, key, step in (("state", STATE, forward), ("action", ACTION, inverse)):
         mode = step.option("norm_map", dict[str, str], {}).get(part.upper(), "IDENTITY").lower()
-        by_feature = _read_statistics(folder, step)
+        by_feature = step.statistics()
         stored = by_feature.get(key, {})
         if part == "state":
             if STATE not in step.option("normalize_observation_keys", tuple[str, ...], [STATE]):
@@ -254,32 +164,15 @@ def _read_given_statistics(place: Path, config: dict[str, Any], draft: Draft) ->
     norm_stats.fit_to_robot(draft, file, found)
 
 
-def _read_statistics(folder: Path, step: _Step) -> dict[str, dict[str, list[float]]]:
-    """By feature, then by statistic."""
-    name = convert(step.entry.get("state_file"), str | None, f"{step.file}: state_file")
-    if name is None:
-        return {}
-    try:
-        tensors = load((folder / name).read_bytes())
-    except (OSError, SafetensorError) as error:
-        raise SetupError(f"cannot read {name}, the statistics of {step.file}: {error}") from error
-    found: dict[str, dict[str, list[float]]] = {}
-    for key, tensor in tensors.items():
-        feature, _, statistic = key.rpartition(".")
-        if statistic in norm_stats.NAMES:
-            found.setdefault(feature, {})[statistic] = tensor.flatten().tolist()
-    return found
-
-
 def _read_relative_actions(
-    config: dict[str, Any], relative: _Step | None, absolute: _Step | None, draft: Draft
+    config: dict[str, Any], relative: Step | None, absolute: Step | None, draft: Draft
 ) -> None:
     subtracts, adds = (bool(s and s.option("enabled", bool, False)) for s in (relative, absolute))
     declared = bool(config.get("use_relative_actions"))
     if (subtracts != adds or (declared and not adds)) and not draft.overridden("relative_actions"):
         raise SetupError(
             f"the files disagree on relative actions: use_relative_actions is {declared}, "
-            f"{_RELATIVE} {subtracts} and {_ABSOLUTE} {adds}. Say how it was trained with "
+            f"{RELATIVE} {subtracts} and {ABSOLUTE} {adds}. Say how it was trained with "
             "relative_actions in a recipe: one true or false for each action dimension"
         )
     mask = []

@@ -14,6 +14,7 @@ import pytest
 
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.checkpoint.sources import locate as sources
+from pi0_model.checkpoint.sources import tokenizers
 from pi0_model.errors import ObservationError, SetupError
 from pi0_model.transforms import Transforms
 from pi0_model.transforms.tokenizer import load_tokenizer
@@ -49,7 +50,7 @@ def site(tmp_path, monkeypatch):
     server.pages, server.fetched, server.withheld = {}, [], 0
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setattr(sources, "PALIGEMMA_URL", f"{server.url}/paligemma_tokenizer.model")
+    monkeypatch.setattr(tokenizers, "PALIGEMMA_URL", f"{server.url}/paligemma_tokenizer.model")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
