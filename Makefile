@@ -38,6 +38,7 @@ benchmark: .venv/dev-installed .venv-lerobot/installed .venv-ros/installed .venv
 	$(BIN)/python -m benchmarks.around_engine
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.delay
 	$(BIN)/python -m benchmarks.networks
 	$(BIN)/python -m benchmarks.operations

@@ -1,0 +1,108 @@
+"""Live updates and a canary under working robots, over real gRPC. Name parts to run only those."""
+
+import logging
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from testkit import modelled, wire
+from testkit.policies_file import PoliciesFile, loaded, with_canary
+from testkit.server_process import COMMAND, ServerProcess
+from testkit.working_robots import WorkingRobot, WorkingRobots, demo_fine_tune
+
+HZ, UPDATES = 50, 50
+
+
+def update_under_load(title: str, command: tuple[str, ...], robots_each: int) -> None:
+    """Each update replaces one policy, whose robots then reset, and adds or removes another. The
+    robots of a third policy work on throughout."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [str(demo_fine_tune(Path(scratch, f"v{n}"), n)) for n in range(2 * UPDATES + 2)]
+        file, steady = PoliciesFile(Path(scratch, "policies.json")), folders.pop()
+        file.write(fold=folders.pop(), steady=steady)
+        with (
+            ServerProcess("--policies", file.path, "--device", "cpu", command=command) as server,
+            WorkingRobots(server.address, HZ) as fleet,
+        ):
+            folding, _ = fleet.add("fold", robots_each), fleet.add("steady", robots_each)
+            fleet.work_until(fleet.all_have_chunks)
+            seconds, resident_mib = [], []
+            for number in range(UPDATES):
+                wanted = {"fold": folders.pop(), "steady": steady}
+                wanted |= {} if number % 2 else {"visitor": folders.pop()}
+                before, started = loaded(server.http), time.monotonic()
+                file.write(**wanted)
+                fleet.work_until(partial(_has_updated, server, before, wanted))
+                seconds.append(time.monotonic() - started)
+                for robot in folding:
+                    robot.reset()
+                fleet.work_until(lambda wanted=wanted: len(loaded(server.http)) == len(wanted))
+                resident_mib.append(server.status("VmRSS") / 1024)
+            counts = [robot.controller.statistics for robot in fleet.robots]
+
+    latencies = [1e3 * latency for robot in fleet.robots for latency in robot.latencies]
+    episodes = [episode for robot in fleet.robots for episode in robot.episodes]
+    print(
+        f"{title}, {len(counts)} robots, {UPDATES} updates of {np.median(seconds):.1f} s each: "
+        f"{sum(c.starved_ticks for c in counts)} of {sum(c.ticks for c in counts)} ticks starved; "
+        f"latency {np.median(latencies):.0f} ms at p50, {max(latencies):.0f} at most; "
+        f"{sum(len(episode) > 1 for episode in episodes)} of {len(episodes)} episodes changed "
+        "their checkpoint\n    the server's MiB after every tenth update: "
+        + ", ".join(f"{mib:.0f}" for mib in resident_mib[9::10])
+    )
+
+
+def _has_updated(server: ServerProcess, before: set, wanted: dict) -> bool:
+    current = {each for each in loaded(server.http) if each[2] == "current"}
+    changed = {name for name, *_ in current - before}
+    return "fold" in changed and {name for name, *_ in current} == wanted.keys()
+
+
+def canary(robots: int = 200) -> None:
+    """The robots tick once a second, so that one process can run them all."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = PoliciesFile(Path(scratch, "policies.json"))
+        flags, command = ("--policies", file.write(fold="v1")), modelled.command("zero", still=True)
+        with (
+            ServerProcess(*flags, command=command) as one,
+            ServerProcess(*flags, command=command) as other,
+            WorkingRobots([one.address, other.address], hz=1) as fleet,
+        ):
+            for _ in range(robots):
+                fleet.add("fold", 1)[0].controller.wait()
+            fleet.work_until(fleet.all_have_chunks)
+            file.write(fold=with_canary("v1", "v2", 0.1))
+            fleet.work_until(lambda: len(loaded(one.http)) == len(loaded(other.http)) == 2)
+            for start_anew in (lambda robot: robot.controller.drop_actions(), WorkingRobot.reset):
+                chunks = {robot: len(robot.latencies) for robot in fleet.robots}
+                for robot in fleet.robots:
+                    start_anew(robot)
+                fleet.work_until(lambda had=chunks: all(len(r.latencies) > had[r] for r in had))
+            before, after = (
+                {f"arm-{n}" for n, robot in enumerate(fleet.robots) if "v2" in robot.episodes[i]}
+                for i in (0, 1)
+            )
+            names = [f"arm-{n}" for n in range(robots)]
+            shares = [
+                {n for n in names if wire.describe(each.address, robot=n).fingerprint == "v2"}
+                for each in (one, other)
+            ]
+    print(
+        f"a canary of 10%, {robots} robots on two replicas: {len(before)} used it before reset() "
+        f"and {len(after)} after; both replicas choose just those: {shares == [after, after]}"
+    )
+
+
+if __name__ == "__main__":
+    logging.getLogger("pi0_client").setLevel(logging.ERROR)
+    parts = {
+        "modelled": partial(update_under_load, "modelled", modelled.command("h100", still=True), 6),
+        "demo": partial(update_under_load, "demo", COMMAND, 2),
+        "canary": canary,
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()
