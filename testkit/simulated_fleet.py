@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pi0_server.batching.capacity import Needs
 from pi0_server.batching.scheduler import Job, Scheduler
+from pi0_server.batching.slices import Slice
 from testkit.modelled import WaitingEngine
 
 HZ, HORIZON, PERIOD = 50, 50, 25  # a robot asks when 25 of a chunk's 50 steps are left
@@ -59,23 +60,35 @@ class Outcome:
     starved_share: float
     chunks: Counter  # by client
     busy: Counter
+    slices: int
 
 
 def needs_of(client):
     return Needs(client.engine, RATE, DEADLINE, 3, 20)
 
 
-def simulate(clients, seconds=60, seed=0, spread=0.5):
+def simulate(clients, seconds=60, seed=0, spread=0.5, slice_seconds=0):
+    """With `slice_seconds`, a load that never ends asks for one such slice after each batch."""
     chance, ties, scheduler, now = random.Random(seed), itertools.count(), Scheduler(), 0.0
     for client in clients:
         assert not client.joins or scheduler.admission.admit(client, needs_of(client), now)
     asks = sorted((chance.uniform(0, spread), next(ties), client) for client in clients)
     chunks, busy = Counter(), Counter()
+    waiting_slice, slices, has_its_turn = Slice(print, slice_seconds, now), 0, True
     while now < seconds:
         while asks and asks[0][0] <= now:
             at, _, client = heapq.heappop(asks)
             assert scheduler.admission.claim(client, at)
             scheduler.add(Job(client, None, client.engine, 3, 20, at, client.deadline(at)))
+        if slice_seconds and has_its_turn and waiting_slice.may_run(scheduler.slack_seconds, now):
+            now += slice_seconds
+            waiting_slice, slices, has_its_turn = (
+                Slice(print, slice_seconds, now),
+                slices + 1,
+                False,
+            )
+            continue
+        has_its_turn = True
         batch, refused = scheduler.take(now), scheduler.turn_away(now)
         ends = now + scheduler.seconds_for(batch) if batch else now
         for jobs, counter, at in ((refused, busy, now), (batch, chunks, ends)):
@@ -89,4 +102,4 @@ def simulate(clients, seconds=60, seed=0, spread=0.5):
     # A robot that is still waiting at the end has starved too.
     starved = sum(r.starved_seconds + max(now - r.runs_out_at, 0) for r in robots)
     assert all(chunks[robot] for robot in robots)
-    return Outcome(starved / (seconds * max(len(robots), 1)), chunks, busy)
+    return Outcome(starved / (seconds * max(len(robots), 1)), chunks, busy, slices)

@@ -92,9 +92,8 @@ class Server:
             gc.freeze()  # or a full collection would walk torch's objects in mid-request
             _keep_freed_memory()
             if self._settings.policies:
-                tasks += map(
-                    asyncio.create_task, updater.jobs(partial(read_entries, self._settings))
-                )
+                jobs = updater.jobs(partial(read_entries, self._settings))
+                tasks += map(asyncio.create_task, jobs)
             self._service.open(dispatcher)
             self._set_ready(True)
             log.info("ready on %s after %.1f s", self.address, time.monotonic() - started)

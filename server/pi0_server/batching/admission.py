@@ -23,8 +23,8 @@ class _Reservation:
     expires_at: float = math.inf
     next_turn: float = -math.inf  # when its next request would come, if all had kept to its rate
 
-    def next_needed_by(self, now: float) -> float:
-        return max(now, self.asked_at + 1 / self.needs.rate) + SLACK_SHARE * self.needs.deadline
+    def next_needed_by(self, now: float, share: float) -> float:
+        return max(now, self.asked_at + 1 / self.needs.rate) + share * self.needs.deadline
 
 
 class Admission:
@@ -105,18 +105,20 @@ class Admission:
         reservation.next_turn = max(arrived, reservation.next_turn) + period
 
     def slack_ends(
-        self, now: float, but_for: Hashable = None, waiting: Mapping[Hashable, float] = {}
-    ) -> float:
+        self, now: float, but_for: Hashable = None, waiting: Mapping[Hashable, float] = {},
+        share: float = SLACK_SHARE,
+    ) -> float:  # fmt: skip
         """When the device must be free again, for the requests that robots are yet to send.
 
         `waiting` has the moments by which those that have come already must be answered.
+        The others may be delayed up to `share` of their deadline.
         """
         if not self.holds_time_back:
             return math.inf
         if self._serving_times is None:
             self._serving_times = capacity.serving_times(r.needs for r in self._held.values())
         requests = (
-            (waiting.get(robot, held.next_needed_by(now)), held.needs.engine)
+            (waiting.get(robot, held.next_needed_by(now, share)), held.needs.engine)
             for robot, held in self._held.items()
             if robot != but_for
         )

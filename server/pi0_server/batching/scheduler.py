@@ -111,12 +111,12 @@ class Scheduler(Generic[T]):
             self.remove(job.robot)
         return jobs
 
-    def slack_seconds(self, now: float) -> float:
+    def slack_seconds(self, now: float, share: float = SLACK_SHARE) -> float:
         """How long work that is no batch may take, if it goes ahead of every waiting job."""
         self.admission.expire(now)
         reserved = (job for job in self._waiting.values() if self._is_reserved(job, now))
-        waiting = {job.robot: self._may_be_delayed_until(job) for job in reserved}
-        return self.admission.slack_ends(now, waiting=waiting) - now
+        waiting = {job.robot: self._may_be_delayed_until(job, share) for job in reserved}
+        return self.admission.slack_ends(now, waiting=waiting, share=share) - now
 
     def next_chance(self, now: float) -> float:
         """When to look again, after `take` has left jobs waiting and the engine idle."""
@@ -129,9 +129,9 @@ class Scheduler(Generic[T]):
         promise = self.admission.promised_by(job.robot, self._waiting_since[job.robot])
         return max(promise, job.deadline) if job.deadline < math.inf else promise
 
-    def _may_be_delayed_until(self, reserved: Job[T]) -> float:
+    def _may_be_delayed_until(self, reserved: Job[T], share: float = SLACK_SHARE) -> float:
         allowed = min(reserved.deadline, self._promised_by(reserved)) - reserved.arrived
-        return reserved.arrived + SLACK_SHARE * allowed
+        return reserved.arrived + share * allowed
 
     def _next_in_the_slack(
         self, order: list[Job[T]], now: float, due: Mapping[Job[T], float]

@@ -5,8 +5,10 @@ import time
 from functools import partial
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from pi0_client.recording.recorder import Recorder
+from pi0_model.errors import ObservationError
 from pi0_proto import policy_pb2 as pb
 from pi0_server.access.access import Access
 from pi0_server.batching.dispatcher import Dispatcher
@@ -15,19 +17,28 @@ from pi0_server.endpoints import gauges
 from pi0_server.endpoints.budget import Budget
 from pi0_server.endpoints.caller import Caller
 from pi0_server.endpoints.grpc_calls import Call, Handler
-from pi0_server.endpoints.limits import EndStream
+from pi0_server.endpoints.limits import EndStream, check_field_count
 from pi0_server.endpoints.member import choose_version
 from pi0_server.endpoints.operator import OPERATOR_SERVICE, OperatorService
 from pi0_server.endpoints.standard_services import StandardServices
-from pi0_server.endpoints.stream import Parse, Read, RobotStream, Write, parse_protobuf
+from pi0_server.endpoints.stream import Parse, Read, RobotStream, Write
 from pi0_server.fleet.roster import Roster
 from pi0_server.monitoring.metrics import Metrics
 from pi0_server.monitoring.robots import RobotMetrics
+from pi0_server.policies.inputs import Incoming
 from pi0_server.policies.pipeline import Pipeline
 from pi0_server.policies.policy import MAX_STREAMS
 from pi0_server.policies.version import Version
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
+
+
+def _parse_protobuf(message: bytes | bytearray) -> Incoming:
+    check_field_count(message)
+    try:
+        return Incoming(pb.InferRequest.FromString(message))  # type: ignore[arg-type]
+    except DecodeError:
+        raise ObservationError("the message is not a pi0.v1.InferRequest") from None
 
 
 class PolicyService:
@@ -152,4 +163,4 @@ class PolicyService:
         await call.write(description)
 
     async def _infer(self, caller: Caller, call: Call) -> None:
-        await self.serve_stream(caller, call.read, call.write, parse_protobuf)
+        await self.serve_stream(caller, call.read, call.write, _parse_protobuf)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from pi0_client.recording.entries import Source
 from pi0_client.recording.recorder import Recorder, Track, make_repeatable
@@ -19,7 +18,7 @@ from pi0_server.catalog.catalog import Catalog
 from pi0_server.endpoints.budget import Budget, Loan
 from pi0_server.endpoints.caller import Caller
 from pi0_server.endpoints.heartbeat import Heartbeat
-from pi0_server.endpoints.limits import EndStream, RateLimit, check_field_count
+from pi0_server.endpoints.limits import EndStream, RateLimit
 from pi0_server.endpoints.member import Member
 from pi0_server.fleet.roster import Presence, Roster
 from pi0_server.monitoring.logs import RobotLog
@@ -36,14 +35,6 @@ _stream_numbers = itertools.count(1)
 Read = Callable[[Loan], Awaitable[bytes | bytearray | None]]  # None after the last message
 Parse = Callable[[bytes | bytearray], Incoming]
 Write = Callable[[pb.InferResponse], Awaitable[None]]
-
-
-def parse_protobuf(message: bytes | bytearray) -> Incoming:
-    check_field_count(message)
-    try:
-        return Incoming(pb.InferRequest.FromString(message))  # type: ignore[arg-type]
-    except DecodeError:
-        raise ObservationError("the message is not a pi0.v1.InferRequest") from None
 
 
 class RobotStream:
@@ -161,9 +152,10 @@ class RobotStream:
         """Nothing keeps `message` after this. The event is set once its frames are freed too."""
         if message is None:
             return None
-        if self._expiry:
-            return asyncio.Event()  # never set: the stream's end is this message's answer
         arrived, may_read_on, request_id = time.monotonic(), asyncio.Event(), 0
+        if self._expiry:  # the stream's end is this message's answer
+            may_read_on.set()
+            return may_read_on
         self._unanswered += 1
         if self.member.has_joined:
             self._heartbeat.start(self._beat)

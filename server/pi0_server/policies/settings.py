@@ -6,9 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pi0_client.wire import names
 from pi0_model.recipe import RtcMode
-
-_LONGEST_NAME = 64
 
 # These fit one checkpoint. The others say how to run any, so they can be defaults for all.
 OF_ONE_CHECKPOINT = (
@@ -19,13 +18,12 @@ OF_ONE_CHECKPOINT = (
 
 def normalize_name(name: str) -> str:
     """In one form, however its accents were typed. One that is far too long is cut short."""
-    return unicodedata.normalize("NFC", name[: 8 * _LONGEST_NAME]).strip()
+    return unicodedata.normalize("NFC", name[: 8 * names.LONGEST_ROBOT_NAME]).strip()
 
 
 def read_policy_name(written: str) -> str:
-    name = normalize_name(written)
-    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
-        raise ValueError(f"a policy's name must have 1 to {_LONGEST_NAME} printable characters")
+    if not (name := names.read_policy_name(written)).isprintable():
+        raise ValueError("a policy's name must be printable text")
     return name
 
 
