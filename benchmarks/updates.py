@@ -1,9 +1,11 @@
 """Live updates and a canary under working robots, over real gRPC. Name parts to run only those."""
 
+import itertools
 import logging
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import numpy as np
 from testkit import modelled, wire
 from testkit.policies_file import PoliciesFile, loaded, with_canary
 from testkit.server_process import COMMAND, ServerProcess
+from testkit.waiting import wait_until
 from testkit.working_robots import WorkingRobot, WorkingRobots, demo_fine_tune
 
 HZ, UPDATES = 50, 50
@@ -49,6 +52,7 @@ def update_under_load(title: str, command: tuple[str, ...], robots_each: int) ->
     print(
         f"{title}, {len(counts)} robots, {UPDATES} updates of {np.median(seconds):.1f} s each: "
         f"{sum(c.starved_ticks for c in counts)} of {sum(c.ticks for c in counts)} ticks starved; "
+        f"{sum(c.dropped_chunks for c in counts)} chunks dropped; "
         f"latency {np.median(latencies):.0f} ms at p50, {max(latencies):.0f} at most; "
         f"{sum(len(episode) > 1 for episode in episodes)} of {len(episodes)} episodes changed "
         "their checkpoint\n    the server's MiB after every tenth update: "
@@ -63,30 +67,34 @@ def _has_updated(server: ServerProcess, before: set, wanted: dict) -> bool:
 
 
 def canary(robots: int = 200) -> None:
-    """The robots tick once a second, so that one process can run them all."""
+    """The robots take turns, so that one process can run them all."""
     with tempfile.TemporaryDirectory() as scratch:
         file = PoliciesFile(Path(scratch, "policies.json"))
         flags, command = ("--policies", file.write(fold="v1")), modelled.command("zero", still=True)
         with (
             ServerProcess(*flags, command=command) as one,
             ServerProcess(*flags, command=command) as other,
-            WorkingRobots([one.address, other.address], hz=1) as fleet,
+            ExitStack() as controllers,
         ):
-            for _ in range(robots):
-                fleet.add("fold", 1)[0].controller.wait()
-            fleet.work_until(fleet.all_have_chunks)
+            names, fleet = [f"arm-{number}" for number in range(robots)], []
+            for name, replica in zip(names, itertools.cycle((one, other))):
+                fleet.append(WorkingRobot(replica.address, 1, name=name, stop_and_wait=True))
+                controllers.enter_context(fleet[-1].controller)
+                fleet[-1].take_a_chunk()
             file.write(fold=with_canary("v1", "v2", 0.1))
-            fleet.work_until(lambda: len(loaded(one.http)) == len(loaded(other.http)) == 2)
-            for start_anew in (lambda robot: robot.controller.drop_actions(), WorkingRobot.reset):
-                chunks = {robot: len(robot.latencies) for robot in fleet.robots}
-                for robot in fleet.robots:
-                    start_anew(robot)
-                fleet.work_until(lambda had=chunks: all(len(r.latencies) > had[r] for r in had))
+            wait_until(lambda: len(loaded(one.http)) == len(loaded(other.http)) == 2)
+            for robot in fleet:
+                robot.take_a_chunk()
+                robot.reset()
+                robot.take_a_chunk()
             before, after = (
-                {f"arm-{n}" for n, robot in enumerate(fleet.robots) if "v2" in robot.episodes[i]}
+                {
+                    name
+                    for name, robot in zip(names, fleet, strict=True)
+                    if "v2" in robot.episodes[i]
+                }
                 for i in (0, 1)
             )
-            names = [f"arm-{n}" for n in range(robots)]
             shares = [
                 {n for n in names if wire.describe(each.address, robot=n).fingerprint == "v2"}
                 for each in (one, other)

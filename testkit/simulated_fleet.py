@@ -80,7 +80,11 @@ def simulate(clients, seconds=60, seed=0, spread=0.5, slice_seconds=0):
             at, _, client = heapq.heappop(asks)
             assert scheduler.admission.claim(client, at)
             scheduler.add(Job(client, None, client.engine, 3, 20, at, client.deadline(at)))
-        if slice_seconds and has_its_turn and waiting_slice.may_run(scheduler.slack_seconds, now):
+        if (
+            slice_seconds
+            and has_its_turn
+            and waiting_slice.may_run(scheduler.slack_seconds(now), now)
+        ):
             now += slice_seconds
             waiting_slice, slices, has_its_turn = (
                 Slice(print, slice_seconds, now),

@@ -40,6 +40,13 @@ class WorkingRobot:
             self._images = {camera.key: pixels for camera in description.cameras}
         self._arm.follow(self.controller.step(self._images, self._arm.state, "pick up the cube"))
 
+    def take_a_chunk(self):
+        chunks = len(self.latencies)
+        self.controller.drop_actions()
+        while len(self.latencies) == chunks:
+            self.controller.wait()
+            self.tick()
+
     def reset(self):
         self.controller.reset(success=True)
         self.episodes.append(set())
@@ -50,15 +57,15 @@ class WorkingRobot:
 
 
 class WorkingRobots(contextlib.ExitStack):
-    def __init__(self, addresses, hz):
+    def __init__(self, addresses, hz, **options):
         super().__init__()
-        self._addresses, self._hz, self.robots = addresses, hz, []
+        self._addresses, self._hz, self._options, self.robots = addresses, hz, options, []
 
-    def add(self, policy, count, **options):
+    def add(self, policy, count):
         numbers = range(len(self.robots), len(self.robots) + count)
         for number in numbers:
             robot = WorkingRobot(
-                self._addresses, self._hz, policy=policy, name=f"arm-{number}", **options
+                self._addresses, self._hz, policy=policy, name=f"arm-{number}", **self._options
             )
             self.enter_context(robot.controller)
             self.robots.append(robot)
@@ -69,7 +76,7 @@ class WorkingRobots(contextlib.ExitStack):
             robot.controller.close()
         self.robots = [robot for robot in self.robots if robot not in robots]
 
-    def work_until(self, condition, seconds=60):
+    def work_until(self, condition, seconds=120):
         """`condition` is asked on another thread, so that a slow one delays no tick."""
         with ThreadPoolExecutor(1) as thread:
             done, next_tick = thread.submit(wait_until, condition, seconds, 0.1), time.monotonic()

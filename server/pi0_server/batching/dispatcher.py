@@ -164,7 +164,7 @@ class Dispatcher:
         with self._queue_lock:
             now = time.monotonic()
             slices, work = self._slices, _Batch()
-            slice_may_run = slices and slices[0].may_run(scheduler.slack_seconds, now)
+            slice_may_run = slices and slices[0].may_run(scheduler.slack_seconds(now), now)
             if not (slice_may_run and now < self._slices_first_until):
                 work = scheduler.take(now)
             if turned_away := scheduler.turn_away(now):

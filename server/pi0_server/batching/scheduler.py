@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 PATIENCE = 1.0  # in the slack, no request's deadline counts as later than this
 BUSY_SECONDS = 2.0  # with no slack for this long, those who wait for it are told so
+_IDLE_SHARE = 0.85  # for SLACK_SHARE, within which a full server has no slack even while it is idle
 _RECHECK_SECONDS = 0.05
 _LOOKAHEAD = 3  # batches
 
@@ -111,11 +112,12 @@ class Scheduler(Generic[T]):
             self.remove(job.robot)
         return jobs
 
-    def slack_seconds(self, now: float, share: float = SLACK_SHARE) -> float:
+    def slack_seconds(self, now: float) -> float:
         """How long work that is no batch may take, if it goes ahead of every waiting job."""
         self.admission.expire(now)
         reserved = (job for job in self._waiting.values() if self._is_reserved(job, now))
-        waiting = {job.robot: self._may_be_delayed_until(job, share) for job in reserved}
+        waiting = {job.robot: self._may_be_delayed_until(job) for job in reserved}
+        share = SLACK_SHARE if waiting else _IDLE_SHARE
         return self.admission.slack_ends(now, waiting=waiting, share=share) - now
 
     def next_chance(self, now: float) -> float:
@@ -129,9 +131,9 @@ class Scheduler(Generic[T]):
         promise = self.admission.promised_by(job.robot, self._waiting_since[job.robot])
         return max(promise, job.deadline) if job.deadline < math.inf else promise
 
-    def _may_be_delayed_until(self, reserved: Job[T], share: float = SLACK_SHARE) -> float:
+    def _may_be_delayed_until(self, reserved: Job[T]) -> float:
         allowed = min(reserved.deadline, self._promised_by(reserved)) - reserved.arrived
-        return reserved.arrived + share * allowed
+        return reserved.arrived + SLACK_SHARE * allowed
 
     def _next_in_the_slack(
         self, order: list[Job[T]], now: float, due: Mapping[Job[T], float]

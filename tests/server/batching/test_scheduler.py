@@ -192,9 +192,9 @@ def test_the_slack_for_other_work_counts_the_requests_that_wait():
     scheduler, robot = Scheduler(), Robot(H100)
     assert scheduler.slack_seconds(0) == math.inf
     scheduler.admission.admit(robot, needs_of(robot), 0)
-    assert scheduler.slack_seconds(0) == pytest.approx(0.4 - 0.052)  # it may ask at once
+    assert scheduler.slack_seconds(0) == pytest.approx(0.425 - 0.052)  # it may ask at once
     scheduler.admission.claim(robot, 0)
     scheduler.add(job(robot, 0.2))
     assert scheduler.slack_seconds(0.1) == pytest.approx(0.16 - 0.1 - 0.052)
     scheduler.take(0.1)
-    assert scheduler.slack_seconds(0.2) == pytest.approx(0.9 - 0.2 - 0.052)
+    assert scheduler.slack_seconds(0.2) == pytest.approx(0.925 - 0.2 - 0.052)

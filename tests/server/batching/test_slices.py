@@ -2,7 +2,7 @@
 
 import pytest
 
-from pi0_server.batching.slices import PATIENCE_SECONDS, Slice
+from pi0_server.batching.slices import PATIENCE, Slice
 from testkit.modelled import MODELS, WaitingEngine
 from testkit.simulated_fleet import Robot, simulate
 
@@ -11,7 +11,7 @@ def test_one_that_never_fits_settles_for_the_most_slack_that_it_has_seen():
     waiting = Slice(print, seconds=0.2, arrived=0)
 
     def may_run(slack, patiences):
-        return waiting.may_run(lambda now, share: slack, patiences * PATIENCE_SECONDS)
+        return waiting.may_run(slack, patiences * PATIENCE * waiting.seconds)
 
     assert not may_run(0.15, 0) and not may_run(0.05, 1.5)
     assert may_run(0.14, 1.5) and may_run(-1, 3)

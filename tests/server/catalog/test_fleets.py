@@ -11,18 +11,21 @@ from testkit.waiting import wait_until
 from testkit.working_robots import WorkingRobots, demo_fine_tune
 from tests.server.catalog.test_updater import joining
 
+# The demo needs the processor, which other tests share, so its robots keep more actions in hand.
+PACES = {"modelled": {"hz": 15}, "demo": {"hz": 10, "replan_after": 10}}
 
-@pytest.mark.parametrize("engine", ["modelled", "demo"])
+
+@pytest.mark.parametrize("engine", PACES)
 def test_adding_replacing_and_removing_a_policy_starves_no_tick(serve, policies, tmp_path, engine):
     first, other, second = (str(demo_fine_tune(tmp_path / f"v{n}", n)) for n in range(3))
-    # Its loads take longer than the second of actions that a robot has in hand.
-    loader = ModelledLoader("h100", slices=60, still=True) if engine == "modelled" else None
+    # Its loads take longer than the actions that a robot has in hand last.
+    loader = ModelledLoader("h100", slices=100, still=True) if engine == "modelled" else None
 
     def roles():
         return sorted((name, role) for name, _, role in loaded(server.metrics_url))
 
     with serve(policies=policies.write(fold=first), loader=loader) as server:
-        with WorkingRobots(server.address, hz=25) as fleet:
+        with WorkingRobots(server.address, **PACES[engine]) as fleet:
             folding = fleet.add("fold", 3)
             fleet.work_until(fleet.all_have_chunks)
 

@@ -12,7 +12,6 @@ from pi0_model.errors import NotEnoughMemoryError, SetupError
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import OperatorServiceStub
 from pi0_server.access.access import Access
-from pi0_server.batching import slices
 from pi0_server.catalog import catalog, updater
 from pi0_server.monitoring.policies import FREED_CHECKPOINTS
 from pi0_server.policies.loader import DeviceLostError
@@ -175,8 +174,7 @@ def test_a_slow_load_holds_up_no_rollback_and_ends_when_it_is_not_wanted(live, p
     assert loader.started == ["v1", "v2"] and not problems(live)
 
 
-def test_loading_ends_although_robots_leave_no_slack(live, policies, monkeypatch):
-    monkeypatch.setattr(slices, "PATIENCE_SECONDS", 0.1)
+def test_loading_ends_although_robots_leave_no_slack(live, policies):
     with wire.open_stream(live.address) as stream:
         assert stream.ask(joining(rate=0.01, deadline_ms=5)).HasField("joined")
         policies.write(fold="v1", pick="p1")
