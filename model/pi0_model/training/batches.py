@@ -55,7 +55,14 @@ def stack(
 
 def _prepare(example: Example, transforms: Transforms, noise: NDArray[np.float32]) -> ModelInput:
     side, frames = transforms.recipe.image_size, []
-    for name in transforms.cameras.match(example.images).values():
+    cameras = transforms.cameras.match(example.images)
+    # Serving would leave such a camera out, though the saved weights had come to rely on it.
+    if empty := [c.key for c in transforms.recipe.cameras if c.use == "empty" and c.key in cameras]:
+        raise ObservationError(
+            f"the recipe's cameras {empty} are empty, so robots will not send them. Leave them "
+            'out, or give them "use": "optional" in a recipe_file'
+        )
+    for name in cameras.values():
         frame = np.asarray(example.images[name])
         if frame.shape[2:] != (3,) or max(frame.shape[:2]) not in (side - 1, side):
             raise ObservationError(

@@ -233,6 +233,13 @@ def test_data_that_moves_a_constant_dimension_is_refused():
         collate([moved], setup.transforms, CPU)
 
 
+def test_a_camera_that_serving_would_leave_out_is_refused():
+    setup = Setup("lerobot_pi05")
+    images = setup.examples[0].images | {"empty_camera_0": np.zeros((224, 224, 3), np.uint8)}
+    with pytest.raises(ObservationError, match=r"empty_camera_0'\] are empty"):
+        collate([setup.examples[0]._replace(images=images)], setup.transforms, CPU)
+
+
 def test_mistyped_options_are_refused():
     with pytest.raises(ValueError, match="adamw or muon"):
         Options(steps=1, optimizer="Muon")
