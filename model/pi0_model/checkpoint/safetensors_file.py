@@ -37,6 +37,10 @@ _RENAMES = (
 _LEFT_IN_PI05 = re.compile(r"state_proj\.(weight|bias)|expert\.(.*layer)?norm\.weight")
 
 
+def has_weights(folder: Path) -> bool:
+    return (folder / WEIGHTS).is_file() or (folder / SHARD_INDEX).is_file()
+
+
 def list_weights(folder: Path) -> list[StoredTensor]:
     """From the folder's one weights file, or else from its shards."""
     index = folder / SHARD_INDEX

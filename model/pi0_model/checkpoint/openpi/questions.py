@@ -58,10 +58,10 @@ def ask_about_padding(draft: Draft, statistics_width: int) -> None:
         ask(draft, f"{reason}, and the state in its prompt may have been", ["prompt_state_width"])
 
 
-def ask(draft: Draft, reason: str, fields: list[str]) -> None:
-    """Refuse, unless the recipe has answered."""
+def ask(draft: Draft, reason: str, fields: list[str], likely: str | None = None) -> None:
+    """Refuse, unless the recipe has answered. `likely` replaces the commonest answer."""
     if unanswered := [field for field in fields if not draft.overridden(field)]:
-        lines = "; ".join(f'"{field}": {_LINES[field]}' for field in unanswered)
+        lines = "; ".join(f'"{field}": {likely or _LINES[field]}' for field in unanswered)
         raise SetupError(
             f"{reason}. Add to a recipe.json beside the weights, or to --recipe: {lines}"
         )

@@ -1,19 +1,16 @@
 """openpi's checkpoints: Orbax from JAX, and safetensors from its PyTorch converter or trainer."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from pi0_model.checkpoint import norm_stats, safetensors_file
 from pi0_model.checkpoint.openpi import questions
-from pi0_model.checkpoint.openpi.presets import Weights, apply_presets
+from pi0_model.checkpoint.openpi.presets import Weights, apply_presets, check_relative_actions
 from pi0_model.checkpoint.stored import StoredPolicy, StoredTensor
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import PolicyKind
 from pi0_model.recipe.draft import Draft
 from pi0_model.typed_json import read_object
-
-log = logging.getLogger(__name__)
 
 _SAVE_RECORD = "_CHECKPOINT_METADATA"
 _ACTION_TOKENIZER = "physical-intelligence/fast"
@@ -29,8 +26,7 @@ def wrote(folder: Path) -> bool:
 
 
 def read(source: str, folder: Path, draft: Draft, given_statistics: Path | None) -> StoredPolicy:
-    # With both, the JAX weights are the original: the other file lacks any LoRA and is rounded.
-    read_weights = _read_orbax if (folder / "params").is_dir() else _read_pytorch
+    read_weights = _read_orbax if _uses_jax_weights(folder) else _read_pytorch
     tensors, lora = read_weights(folder, draft)
     policy = _policy_of(tensors)
     draft.set("read", "the tensor names", policy=policy)
@@ -39,16 +35,40 @@ def read(source: str, folder: Path, draft: Draft, given_statistics: Path | None)
     config = apply_presets(source, weights, norm_stats.find_all(folder), draft, _saved_at(folder))
     horizon = _converter_config(folder).get("action_horizon")
     if horizon not in (None, draft.get("action_horizon")):
-        log.warning("it was converted with a horizon of %r; check that --config is right", horizon)
+        reason = (
+            f"it was converted with a config whose horizon is {horizon!r}, but this config's is "
+            f"{draft.get('action_horizon')}, so check that --config is the one that trained it"
+        )
+        likely = f"{draft.get('action_horizon')} (if this config is right)"
+        questions.ask(draft, reason, ["action_horizon"], likely)
     given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
     if not (given or draft.get("raw_units")):
         file = norm_stats.choose(given_statistics or folder, config.asset if config else None)
         found = norm_stats.read(file, draft)
         norm_stats.fit_to_robot(draft, file, found)
         questions.ask_about_padding(draft, norm_stats.width(found.get("state", {})))
+        if config:
+            check_relative_actions(source, config, draft)
     draft.set("preset", "action_horizon", n_action_steps=draft.get("action_horizon"))
     action_tokenizer = (config.action_tokenizer if config else None) or _ACTION_TOKENIZER
     return StoredPolicy(draft.finish(), tensors, action_tokenizer_name=action_tokenizer)
+
+
+def _uses_jax_weights(folder: Path) -> bool:
+    """Beside their conversion they are the better copy, since that is rounded and has no LoRA."""
+    if not (folder / "params").is_dir():
+        return False
+    if safetensors_file.has_weights(folder) and not _is_conversion(folder):
+        raise SetupError(
+            f"{folder} has both JAX weights (params/) and PyTorch weights, and nothing shows that "
+            "they are the same policy. Move away the ones that should not be served"
+        )
+    return True
+
+
+def _is_conversion(folder: Path) -> bool:
+    """Only the converter writes a config.json, and only the PyTorch trainer a metadata.pt."""
+    return bool(_converter_config(folder)) and not (folder / "metadata.pt").exists()
 
 
 def _read_orbax(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], bool]:
@@ -81,7 +101,7 @@ def _read_pytorch(folder: Path, draft: Draft) -> tuple[dict[str, StoredTensor], 
     is_pi05 = any(tensor.name.startswith("time_mlp_") for tensor in listed)
     tensors = safetensors_file.in_our_layout(listed, "pi05" if is_pi05 else "pi0")
     # The trainer rounds its RoPE table with its weights; the converter's precision is only storage.
-    is_trained = not converted or (folder / "metadata.pt").exists()
+    is_trained = not _is_conversion(folder)
     rounded = is_trained and any(t.is_bfloat16 for t in listed)
     origin = "the dtype that PyTorch trained in" if is_trained else "a conversion from JAX"
     draft.set("read", origin, rope_frequencies="bfloat16" if rounded else "exact")

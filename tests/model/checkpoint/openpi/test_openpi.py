@@ -201,6 +201,43 @@ def test_a_missing_or_wrong_config_is_refused(editable, name, config, cause):
         editable(name).open(config=config)
 
 
+def test_a_conversion_with_another_horizon_casts_doubt_on_the_config(editable):
+    copy = editable("openpi_pi05_droid_pytorch")  # velocities, where this config adds the state
+    assert lines_asked_for(copy, config="pi05_full_droid_finetune") == {"action_horizon": 16}
+
+
+def test_a_released_checkpoint_refuses_a_config_with_other_actions():
+    def apply(name):
+        draft = Draft()
+        draft.override("openpi_config", name, "the test")
+        url = "gs://openpi-assets/checkpoints/pi05_droid"
+        return apply_presets(url, Weights("pi05", False, 32), (), draft, saved_at=1.78e9)
+
+    assert not apply("pi05_droid_finetune").relative_joints
+    with pytest.raises(SetupError, match="released pi05_droid, whose actions mean something else"):
+        apply("pi05_full_droid_finetune")
+
+
+def test_statistics_that_contradict_a_presets_relative_actions_are_a_question(editable):
+    copy = editable("openpi_pi0_aloha")
+    mask = list(copy.open().recipe.relative_actions)
+    assert lines_asked_for(copy, config="pi0_aloha_sim") == {"relative_actions": mask}
+    with copy.json("assets/trossen/norm_stats.json") as document:
+        document["norm_stats"]["actions"] = document["norm_stats"]["state"]
+    assert not copy.open(config="pi0_aloha_sim").recipe.relative_actions
+    copy.write_recipe(**lines_asked_for(copy))
+    assert not copy.open().recipe.relative_actions
+
+
+def test_pytorch_weights_beside_jax_ones_must_be_their_conversion(editable):
+    copy, converted = editable(DROID), reference.checkpoint("openpi_pi05_droid_pytorch")
+    shutil.copy(converted / "model.safetensors", copy.folder)
+    with pytest.raises(SetupError, match="both JAX weights"):
+        copy.open()
+    shutil.copy(converted / "config.json", copy.folder)
+    assert copy.open().origins["rope_frequencies"] == "preset from JAX"
+
+
 def test_a_conversion_that_dropped_its_adapters_is_refused(editable):
     copy = editable("openpi_pi0_aloha_pytorch")
     with copy.json() as config:
@@ -341,9 +378,27 @@ def test_real_statistics_are_read_or_refused(folder, config, sizes, cause):
 
 
 @needs_real_files
+@pytest.mark.parametrize(
+    ("folder", "is_absolute"),
+    [("null-quantiles", True), ("ur5", False), ("degrees", False), ("libero-unpadded", False)],
+)
+def test_real_statistics_show_whether_actions_are_positions(editable, folder, is_absolute):
+    copy, file = editable("openpi_pi0_libero_lora"), REAL_FILES / f"openpi-norm-{folder}"
+    stored = json.loads((file / "norm_stats.json").read_bytes())["norm_stats"]
+    copy.write_recipe(state_dim=len(stored["state"]["mean"]))
+    if is_absolute:
+        assert "relative_actions" in lines_asked_for(copy, norm_stats=file)
+    else:
+        assert any(copy.open(norm_stats=file).recipe.relative_actions)
+
+
+@needs_real_files
 def test_the_real_converters_config_is_not_mistaken_for_a_recipe(editable):
     copy = editable("openpi_pi05_droid_pytorch")
     shutil.copyfile(REAL_FILES / "openpi-converted-pi05/config.json", copy.folder / "config.json")
+    with pytest.raises(SetupError, match=r"horizon is 10, but this config's is 15.*--config"):
+        copy.open()
+    copy.write_recipe(action_horizon=15)
     assert copy.open().recipe.action_horizon == 15
     with pytest.raises(SetupError, match="--config"):
         copy.open(config=None)
