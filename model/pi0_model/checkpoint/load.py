@@ -120,10 +120,19 @@ def _refuse_unused_options(
         raise SetupError(f"--config is for openpi checkpoints; {folder} is none")
     if saved_by != "openpi" and draft.overridden("lora_scale"):
         raise SetupError(f"lora_scale is for openpi checkpoints; {folder} is none")
-    if saved_by == "pi0-serve" and statistics:
-        raise SetupError(f"--norm-stats does not apply: {folder} has its statistics in its recipe")
-    if base and not (folder / peft.CONFIG).exists():
-        raise SetupError(f"--base-checkpoint is for adapters, and {folder} has no {peft.CONFIG}")
+    if statistics and draft.get("raw_units"):
+        raise SetupError(
+            f"--norm-stats would not be used, since raw_units is {draft.origins['raw_units']}. "
+            "Take that out to get actions in the robot's units"
+        )
+    if (
+        statistics
+        and draft.overridden("state_statistics")
+        and draft.overridden("action_statistics")
+    ):
+        raise SetupError("--norm-stats would not be used, since the recipe has its own statistics")
+    if base and not peft.is_adapter(folder):
+        raise SetupError(f"--base-checkpoint is for PEFT adapters; {folder} is none")
 
 
 def _check_recipe_fits(recipe: Recipe, sizes: ModelSizes) -> None:

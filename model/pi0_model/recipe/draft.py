@@ -17,6 +17,7 @@ _ANSWERS = {
     "lerobot_version": str | None,
     "openpi_config": str | None,
     "lora_scale": float,
+    "ignored_settings": tuple[str, ...],
 }
 
 

@@ -42,6 +42,7 @@ def test_config_values_are_read_not_assumed(editable):
         ({"use_visual_memory": True}, "use_visual_memory"),
         ({"use_proprioceptive_memory": True}, "use_proprioceptive_memory"),
         ({"some_future_switch": True}, "some_future_switch"),
+        ({"action_scale": 0.5, "frame": "tool"}, "'action_scale', 'frame'"),
         ({"discrete_state_input": False}, "discrete_state_input"),
         ({"type": "act"}, "type 'act'"),
         ({"image_resolution": [448, 448]}, "448.*256 positions"),
@@ -57,6 +58,30 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(editable, change, cau
         config.update(change)
     with pytest.raises(SetupError, match=cause):
         copy.open()
+
+
+def test_a_recipe_can_vouch_for_a_forks_settings(editable):
+    copy = editable()
+    expected = copy.open().recipe
+    with copy.json() as config:
+        config.update(aux_loss_weight=0.1, use_depth=False, teacher=None)
+    with pytest.raises(SetupError) as refusal:
+        copy.open()
+    line = str(refusal.value).rpartition("--recipe: ")[2]
+    assert line == '"ignored_settings": ["aux_loss_weight"]'
+    (copy.folder / "recipe.json").write_text(f"{{{line}}}")
+    assert copy.open().recipe == expected
+
+
+@pytest.mark.parametrize("statistics_under", ["image", "front"])
+def test_a_renamed_camera_that_the_dataset_lacked_is_empty(editable, statistics_under):
+    copy = editable("lerobot_pi05")  # its map renames front to image, and wrist to image2
+    with copy.tensors("*_normalizer_processor.safetensors") as tensors:
+        for key in [key for key in tensors if key.startswith("observation.images.")]:
+            values = tensors.pop(key)
+            if ".image2." not in key:
+                tensors[key.replace(".image.", f".{statistics_under}.")] = values
+    assert [camera.use for camera in copy.open().recipe.cameras] == ["optional", "empty", "empty"]
 
 
 def test_a_fine_tune_that_kept_its_bases_features(editable):
@@ -85,6 +110,8 @@ def test_the_older_name_of_the_relative_step_is_read(editable):
         ("to_batch_processor", {"registry_name": "image_crop_processor"}, "image_crop_processor"),
         ("to_batch_processor", {"registry_name": None, "class": "lab.Step"}, "lab.Step"),
         ("to_batch_processor", {"config": {"flip": True}}, "'flip'"),
+        ("tokenizer_processor", {"config": {"task_key": "subtask"}}, "'task_key' to 'subtask'"),
+        ("tokenizer_processor", {"config": {"padding_side": "left"}}, "'padding_side' to 'left'"),
         ("pi0_new_line_processor", {"config": {"add_newline": False}}, "'add_newline'"),
         ("pi0_new_line_processor", {"registry_name": "to_batch_processor"}, "lacks.*new_line"),
         ("normalizer_processor", {"state_file": "gone.safetensors"}, "gone.safetensors"),

@@ -1,7 +1,8 @@
 """LeRobot's config.json: what it sets, which version wrote it, and what we refuse."""
 
-import logging
+import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,6 @@ from pi0_model.checkpoint.norm_stats import LEROBOT_KEYS
 from pi0_model.errors import SetupError
 from pi0_model.recipe.draft import Draft
 from pi0_model.typed_json import convert, read_object
-
-log = logging.getLogger(__name__)
 
 CONFIG, TRAIN_CONFIG = "config.json", "train_config.json"
 STATE, ACTION = LEROBOT_KEYS["state"], LEROBOT_KEYS["action"]
@@ -57,7 +56,7 @@ def read_config(folder: Path, draft: Draft) -> dict[str, Any]:
             f"this policy was trained with {memory[0]!r}, so it needs past observations, and "
             "pi0-serve does not implement that"
         )
-    _refuse_unknown_options(saved)
+    _refuse_unknown_settings(saved, draft.get("ignored_settings") or ())
     draft.set("read", CONFIG, policy=config["type"])
     draft.set("read", CONFIG, **{f: config[k] for k, f in _RECIPE_FIELDS.items() if k in config})
     draft.set(
@@ -134,18 +133,22 @@ def _refuse_other_policies(config: dict[str, Any]) -> None:
         raise SetupError(f"{CONFIG} sets a temperature, but pi0-serve decodes greedily; make it 0")
 
 
-def _refuse_unknown_options(config: dict[str, Any]) -> None:
-    for key, value in config.items():
-        if value is None or key in (*_RECIPE_FIELDS, *_MEMORY) or _ACCOUNTED_FOR.fullmatch(key):
-            continue
-        if value is True or (value and key.startswith("use_")) or _ABOUT_INPUTS.search(key):
-            raise SetupError(
-                f"{CONFIG} sets {key!r}, which pi0-serve does not know. If inference reads it, "
-                "this policy cannot be served. Only if its source shows that training alone does, "
-                f"take it out of {CONFIG}"
-            )
-        if value:
-            log.warning("%s: ignoring the unknown setting %r = %r", CONFIG, key, value)
+def _refuse_unknown_settings(config: dict[str, Any], ignored: Collection[str]) -> None:
+    """A fork's setting that is null, false, zero or empty is taken as a feature that is off."""
+    known = {*_RECIPE_FIELDS, *_MEMORY, *ignored}
+    unknown = [
+        key
+        for key, value in config.items()
+        if not (key in known or _ACCOUNTED_FOR.fullmatch(key))
+        and (value or (value is not None and _ABOUT_INPUTS.search(key)))
+    ]
+    if unknown:
+        raise SetupError(
+            f"{CONFIG} sets {', '.join(map(repr, unknown))}, which pi0-serve does not know. If "
+            "inference reads such a setting, this policy cannot be served. If the trainer's source "
+            "shows that only training does, add to a recipe.json beside the weights, or to "
+            f'--recipe: "ignored_settings": {json.dumps([*ignored, *unknown])}'
+        )
 
 
 def _vector_size(config: dict[str, Any], group: str, key: str) -> int:

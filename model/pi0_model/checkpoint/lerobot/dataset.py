@@ -15,11 +15,11 @@ log = logging.getLogger(__name__)
 _INFO = "meta/info.json"
 
 
-def read_dataset_metadata(folder: Path, draft: Draft) -> None:
+def read_dataset_metadata(folder: Path, renames: dict[str, str], draft: Draft) -> None:
     """If the dataset is on this machine. Nothing is downloaded, and nothing here stops a start."""
     try:
         if file := _find_info(folder):
-            draft.set("read", str(file), **_new_values(file, draft))
+            draft.set("read", str(file), **_new_values(file, renames, draft))
     except (SetupError, OSError, RuntimeError, ValueError) as error:
         log.warning("ignoring the training dataset's metadata: %s", error)
 
@@ -44,11 +44,13 @@ def _find_info(folder: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def _new_values(file: Path, draft: Draft) -> dict[str, Any]:
+def _new_values(file: Path, renames: dict[str, str], draft: Draft) -> dict[str, Any]:
     info = read_object(file)
     features = convert(info.get("features"), dict[str, dict[str, Any]], f"{file}: features")
     if not (fps := convert(info.get("fps"), float, f"{file}: fps")) > 0:
         raise SetupError(f"{file}: fps is {fps}")
+    # The policy's state may be another of the dataset's features, such as a pose.
+    features = {renames.get(key, key): feature for key, feature in features.items()}
     values = {"control_hz": fps}
     for part, key in (("state", STATE), ("action", ACTION)):
         feature, size = features.get(key, {}), draft.get(f"{part}_dim")

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from pi0_model.checkpoint.layout import EMBEDDING, HEAD
+from pi0_model.checkpoint.lerobot.config import CONFIG as POLICY_CONFIG
 from pi0_model.checkpoint.safetensors_file import (
-    SHARD_INDEX,
-    WEIGHTS,
+    has_weights,
     list_tensors,
     list_weights,
     our_name,
@@ -35,6 +35,15 @@ _ACCOUNTED_FOR = re.compile(
     r"|megatron_core|qalora_group_size|runtime_config"
 )
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # ways to initialise
+
+
+def is_adapter(folder: Path) -> bool:
+    """A Hub repository keeps an adapter's files when a full fine-tune is pushed over them."""
+    if not (folder / CONFIG).exists():
+        return False
+    return (
+        not has_weights(folder) or read_object(folder / POLICY_CONFIG).get("use_peft") is not False
+    )
 
 
 def adapted_tensors(
@@ -136,7 +145,7 @@ def _find_base(
     # A relative path started from where training ran, which is usually above its output.
     starts = (Path.cwd(), *folder.absolute().parents) if named else ()
     places = {(start / named).resolve() for start in starts}
-    found = sorted(p for p in places if (p / WEIGHTS).is_file() or (p / SHARD_INDEX).is_file())
+    found = sorted(p for p in places if has_weights(p))
     if len(found) > 1:
         raise SetupError(f"{remedy}: it could be {' or '.join(map(str, found))}")
     if found:

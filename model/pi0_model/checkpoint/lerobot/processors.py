@@ -1,5 +1,6 @@
 """LeRobot's two processor files: the steps before and after the model, and which we refuse."""
 
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,17 +32,10 @@ _OPTIONS = {
     ABSOLUTE: {"enabled"},
     NORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
     UNNORMALIZE: {"eps", "features", "norm_map", "normalize_observation_keys"},
-    TOKENIZE: {
-        "max_length",
-        "task_key",
-        "padding_side",
-        "padding",
-        "truncation",
-        "tokenizer_name",
-    },
+    TOKENIZE: {"max_length", "padding", "truncation", "tokenizer_name"},
     _PROMPT["pi0"]: set(),
-    _PROMPT["pi05"]: {"max_state_dim", "task_key"},
-    _PROMPT["pi0_fast"]: {"max_state_dim", "task_key"},
+    _PROMPT["pi05"]: {"max_state_dim"},
+    _PROMPT["pi0_fast"]: {"max_state_dim"},
     ACTION_TOKENIZE: {
         "trust_remote_code",
         "max_action_tokens",
@@ -53,6 +47,8 @@ _OPTIONS = {
     "to_batch_processor": set(),
     "device_processor": {"device", "float_dtype"},
 }
+# These are implemented only at LeRobot's default.
+_DEFAULTS = (("task_key", "task"), ("padding_side", "right"), ("include_state_in_prompt", True))
 
 
 @dataclass(frozen=True)
@@ -125,9 +121,11 @@ def _read_file(
             raise SetupError(f"{file} has the step {name!r} twice")
         options = convert(entry.get("config", {}), dict[str, Any], f"{file}: {name}")
         for key, value in options.items():
-            is_default = (key, value) == ("include_state_in_prompt", True)  # 0.7 does not save it
-            if key not in _OPTIONS[name] and not is_default:
-                raise SetupError(f"{file}: {name} sets {key!r}, which pi0-serve does not implement")
+            if key not in _OPTIONS[name] and (key, value) not in _DEFAULTS:
+                raise SetupError(
+                    f"{file}: {name} sets {key!r} to {reprlib.repr(value)}, which pi0-serve does "
+                    "not implement"
+                )
         steps[name] = Step(folder, file, entry | {"registry_name": name})
     for name in required:
         if name not in steps:

@@ -44,7 +44,7 @@ def read(
 ) -> StoredPolicy:
     tokenizers = read_recipe(folder, draft, given_statistics)
     draft.finish()  # a fault in the recipe is told before an adapter's base is downloaded
-    if (folder / peft.CONFIG).exists():
+    if peft.is_adapter(folder):
         listed = peft.adapted_tensors(folder, given_base, bucket_credentials)
     else:
         listed = list_weights(folder)
@@ -75,10 +75,8 @@ def read_recipe(
     if given_statistics:
         _read_given_statistics(given_statistics, config, draft)
     _read_relative_actions(config, steps.get(RELATIVE), steps.get(ABSOLUTE), draft)
-    read_dataset_metadata(folder, draft)
+    read_dataset_metadata(folder, renames, draft)
     tokenize = steps[TOKENIZE]
-    if tokenize.option("padding_side", str, "right") != "right":
-        raise SetupError(f"{PRE}: {TOKENIZE}: only padding_side 'right' is implemented")
     draft.set("read", PRE, max_prompt_tokens=tokenize.option("max_length", int))
     has_new_steps = RELATIVE in steps or ABSOLUTE in steps or "artifacts" in tokenize.entry
     apply_training_version(config, has_new_steps, draft)
@@ -100,13 +98,18 @@ def _read_cameras(
     count = convert(config.get("empty_cameras", 0), int, f"{CONFIG}: empty_cameras")
     empty = [f"observation.images.empty_camera_{i}" for i in range(min(count, 16))]
     # A fine-tune keeps its base's cameras, but has statistics only for those of its own dataset.
-    if any(key in dataset for key in (*slots, *renames)):
-        empty += [slot for slot in slots if slot not in dataset]
+    # They are under the dataset's keys, or since LeRobot 0.7 under the renamed ones.
+    renamed = [sent for sent, to in renames.items() if to in slots + empty]
+    recorded_cameras = {key for key in slots + empty + renamed if key in dataset}
     cameras = []
     for slot in dict.fromkeys(slots + empty):
-        # Keys that the map does not mention pass through, so the model's own key works too.
         names = [sent for sent, to in renames.items() if to == slot]
-        use = "empty" if slot in empty and not names else "optional"
+        if recorded_cameras:
+            was_trained = not recorded_cameras.isdisjoint([slot, *names])
+        else:
+            was_trained = slot not in empty or bool(names)
+        use = "optional" if was_trained else "empty"
+        # Keys that the map does not mention pass through, so the model's own key works too.
         names += [slot] if slot not in renames else []
         if names:
             cameras.append({"key": names[0], "aliases": names[1:], "use": use})

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-STATE, ACTION = ([f"{part}{i}" for i in range(14)] for part in ("sensed", "commanded"))
+STATE, ACTION, POSE = (
+    [f"{part}{i}" for i in range(14)] for part in ("sensed", "commanded", "pose")
+)
 
 
 @pytest.fixture
@@ -21,6 +23,7 @@ def trained_on(editable, tmp_path, monkeypatch):
             "observation.state": {"shape": [14], "names": {"motors": STATE}},
             "action": {"shape": [len(action)], "names": action},
         }
+        features["observation.pose"] = {"shape": [14], "names": POSE}
         (meta := tmp_path / place / "meta").mkdir(parents=True)
         (meta / "info.json").write_text(json.dumps({"fps": fps, "features": features}))
         return checkpoint
@@ -38,6 +41,16 @@ def test_it_is_found_where_lerobot_keeps_it_and_a_recipe_outranks_it(trained_on,
     assert (recipe.control_hz, recipe.state_names) == (30, tuple(STATE))
     checkpoint.write_recipe(control_hz=15)
     assert checkpoint.open().recipe.control_hz == 15
+
+
+def test_the_names_are_those_of_the_feature_that_was_renamed_to_the_state(trained_on):
+    checkpoint = trained_on("lab/toy")
+    with checkpoint.step("rename_observations_processor") as step:
+        step["config"]["rename_map"] = {
+            "observation.pose": "observation.state",
+            "observation.state": "observation.state.original",
+        }
+    assert checkpoint.open().recipe.state_names == tuple(POSE)
 
 
 @pytest.mark.parametrize("change", [{"action": ACTION[::-1]}, {"action": ["a"]}, {"fps": "high"}])

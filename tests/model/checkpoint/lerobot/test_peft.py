@@ -101,3 +101,13 @@ def test_an_adapter_is_never_applied_in_part(editable, options, edit, cause):
 def test_a_base_of_another_kind_is_refused(editable):
     with pytest.raises(SetupError, match="fits no tensor of its base"):
         weights_of(editable(NAME), str(reference.checkpoint("lerobot_pi05")))
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_config_json_tells_which_of_two_pushed_runs_is_the_newer(editable, use_peft):
+    both = editable(NAME)
+    expected = weights_of(both) if use_peft else weights_of(editable(), None)
+    shutil.copy(f"{BASE}/model.safetensors", both.folder)
+    with both.json() as config, both.json("adapter_config.json") as adapter:
+        config["use_peft"], adapter["base_model_name_or_path"] = use_peft, BASE
+    torch.testing.assert_close(weights_of(both, None), expected, rtol=0, atol=0)

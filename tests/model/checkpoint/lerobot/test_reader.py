@@ -112,3 +112,6 @@ def test_statistics_for_a_checkpoint_that_has_none(editable, tmp_path, form):
     with pytest.raises(SetupError, match="--norm-stats"):
         copy.open()
     assert copy.open(norm_stats=tmp_path / "dataset").recipe == expected
+    copy.write_recipe(raw_units=True)  # left over from a start without the statistics
+    with pytest.raises(SetupError, match="--norm-stats would not be used, since raw_units"):
+        copy.open(norm_stats=file)
