@@ -15,6 +15,7 @@ from pi0_server.policies.version import Role, Version
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 3.0  # an unused old version waits this long for a robot that is on its way
+_JOINT_FIELDS = ("state_dim", "action_dim", "state_names", "action_names", "raw_units")
 _LONGEST_LIST = 500  # characters; a gRPC status must stay small
 
 
@@ -30,6 +31,16 @@ def is_in_share(policy: str, robot: str, share: float) -> bool:
     """The same on every replica. A larger share has all the robots of a smaller one."""
     digest = hashlib.sha256(f"{policy}\0{robot}".encode()).digest()
     return bool(robot) and int.from_bytes(digest[:8], "big") < share * 2**64
+
+
+def differing_joints(one: pb.DescribeResponse, other: pb.DescribeResponse) -> list[str]:
+    """The fields by which one vector would mean two things. Names may be unknown on either side."""
+    pairs = {field: (getattr(one, field), getattr(other, field)) for field in _JOINT_FIELDS}
+    return [
+        field
+        for field, (ours, theirs) in pairs.items()
+        if ours != theirs and (not field.endswith("_names") or (ours and theirs))
+    ]
 
 
 class Catalog:
@@ -65,8 +76,13 @@ class Catalog:
             if source not in loaded
         }
 
-    def update(self, now: float, newly_loaded: Mapping[Source, Policy] = {}) -> None:
-        """Serve what is wanted. Where that is not loaded, what was served stays."""
+    def update(self, now: float, newly_loaded: Mapping[Source, Policy] = {}) -> list[str]:
+        """Serve what is wanted. Where that is not loaded, what was served stays.
+
+        Return a problem for each canary that gets no robots, since they could not tell that its
+        joints are not their policy's.
+        """
+        problems = []
         loaded, active = self.loaded | dict(newly_loaded), dict[tuple[str, Role], Version]()
         for name, entry in self.wanted.items():
             if not (current := self._version_for(name, "current", entry.current, loaded)):
@@ -76,6 +92,14 @@ class Catalog:
             if canary and canary is not current:
                 active[name, "canary"] = canary
                 canary.share = entry.share if entry.canary in loaded else canary.share
+                if fields := differing_joints(
+                    current.policy.description, canary.policy.description
+                ):
+                    canary.share = 0
+                    problems.append(
+                        f"the canary of {name!r} gets no robots, since it differs from that "
+                        f"policy in {' and '.join(fields)}; serve it under a name of its own"
+                    )
         for (name, role), version in active.items():
             if self._active.get((name, role)) is not version:
                 log.info("the %s checkpoint is %s", role, version)
@@ -91,6 +115,7 @@ class Catalog:
             (self._only_name,) = self.wanted
         elif self._names != [self._only_name]:
             self._only_name = None
+        return problems
 
     def choose(self, choice: pb.Choice, now: float) -> Version:
         """The version with the choice's fingerprint if there is one, or else the robot's own."""

@@ -172,9 +172,12 @@ class Updater:
 
     def _publish(self, newly_loaded: dict[Source, Policy]) -> None:
         catalog = self._catalog
-        catalog.update(time.monotonic(), newly_loaded)
+        unfit_canaries = catalog.update(time.monotonic(), newly_loaded)
+        for problem in unfit_canaries:
+            if problem not in catalog.problems:
+                log.error("%s", problem)
         missing = catalog.missing()
         self._failures = {s: failure for s, failure in self._failures.items() if s in missing}
-        failed = [failure.message for failure in self._failures.values()]
+        failed = [failure.message for failure in self._failures.values()] + unfit_canaries
         catalog.problems = [self._file_problem, *failed] if self._file_problem else failed
         self._review_streams()

@@ -25,7 +25,7 @@ class Metrics:
         self.ready = Gauge("pi0_ready", "1 while policies are served.", registry=registry)
         self.policies = PolicyMetrics(registry)
         self.policies_problems = Gauge(
-            "pi0_policies_problems", "A broken policies file, and failed loads.", registry=registry
+            "pi0_policies_problems", "Why the policies file is not served.", registry=registry
         )
         self.loading = Gauge(
             "pi0_policies_loading", "1 while a checkpoint loads.", registry=registry

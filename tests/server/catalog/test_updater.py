@@ -8,6 +8,7 @@ from functools import partial
 import grpc
 import pytest
 
+from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.errors import NotEnoughMemoryError, SetupError
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import OperatorServiceStub
@@ -127,6 +128,23 @@ def test_a_bad_update_changes_nothing_and_shows(live, policies, caplog, text, ca
     assert wire.describe(live.address, robot="arm").fingerprint == "v1"
     policies.write(fold="v1")
     wait_until(lambda: wire.metric(live, "pi0_policies_problems") == 0)
+
+
+def test_a_canary_with_other_joints_gets_no_robots(serve, policies):
+    def entry(recipe_name, **recipe):
+        policies.path.with_name(recipe_name).write_text(json.dumps(recipe))
+        return {"checkpoint": "demo", "recipe": recipe_name}
+
+    names = open_checkpoint("demo").recipe.action_names
+    canary = entry("new.json", action_names=names[::-1], num_steps=3) | {"share": 1}
+    policies.write(reach=entry("old.json") | {"canary": canary})
+    with serve(policies=policies.path, access=OPEN) as server:
+        assert "differs from that policy in action_names" in problems(server)[0]
+        current = wire.describe(server.address).fingerprint
+        assert wire.describe(server.address, robot="arm").fingerprint == current
+        entry("new.json", num_steps=3)  # only the recipe's file changes
+        wait_until(lambda: wire.describe(server.address, robot="arm").fingerprint != current)
+        assert not problems(server)
 
 
 def test_a_failed_load_is_tried_again(live, policies, loader, monkeypatch):
