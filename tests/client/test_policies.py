@@ -311,3 +311,15 @@ def test_the_commands_know_policies_and_canaries(
     wait_until(
         lambda: not ctl.main(["robots", server.address]) and "none" in capsys.readouterr().err
     )
+
+
+def test_a_replica_that_is_down_is_logged_once_however_often_the_robot_searches(
+    replica, arm, caplog
+):
+    first = arm(full := replica({1: 3.0}))
+    wait_until(lambda: first.policy.description)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        robot = arm(full, f"127.0.0.1:{unused.getsockname()[1]}")
+        wait_until(lambda: robot.policy.statistics.refused_joins >= 3)
+    assert caplog.text.count("without knowing what") == 1

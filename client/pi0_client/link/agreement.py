@@ -41,13 +41,15 @@ def ask_all(addresses: Sequence[str], connect: Callable[[str], Connection]) -> A
         return dict(zip(addresses, threads.map(ask, addresses), strict=True))
 
 
-def first_policy(answers: Answers) -> Description:
+def first_policy(answers: Answers, warned_of: set[str]) -> Description:
     """For a robot that starts. A replica that is down must not keep it from working."""
     agreed = agreed_policy(answers)
     failed = {address for address, answer in answers.items() if isinstance(answer, PolicyError)}
     # A host with an address of each family often listens on only one.
     families = {address.startswith("[") for address in answers.keys() - failed}
-    if silent := sorted(address for address in failed if address.startswith("[") in families):
+    silent = sorted(address for address in failed if address.startswith("[") in families)
+    if not warned_of.issuperset(silent):  # a robot that finds no room comes here every second
+        warned_of.update(silent)
         log.warning(
             "this robot names no policy, and takes %s without knowing what %s would serve",
             agreed.checkpoint,

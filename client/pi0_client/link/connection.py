@@ -297,6 +297,8 @@ class Connection:
 
 def explain(error: grpc.RpcError, uses_tls: bool) -> str:
     """What gRPC said, and the likely cause if a server answered, but no connection came of it."""
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "no answer came in time; it may be frozen, behind a firewall, or on a very slow link"
     details = str(error.details())
     if "failed to connect" in details and _HUNG_UP.search(details):
         return f"{details}. {_NEEDS_NO_TLS if uses_tls else _NEEDS_TLS}"

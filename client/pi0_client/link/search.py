@@ -33,6 +33,7 @@ class Searcher:
         self._events = events
         self._robot_id = uuid.uuid4().hex
         self._other_policies: set[str] = set()  # those that it has warned of
+        self._silent_replicas: set[str] = set()  # likewise
 
     def run(self, search: Search) -> None:
         """It blocks, so it gets a thread of its own. Its outcome is an event."""
@@ -60,7 +61,7 @@ class Searcher:
         if needs.policy or len(known) == 1:
             return join(None)
         if needs.current is None:
-            return join(agreement.first_policy(ask_all()))
+            return join(agreement.first_policy(ask_all(), self._silent_replicas))
         if needs.options.allow_checkpoint_change:
             return join(None)
         try:
