@@ -23,6 +23,8 @@ test-kernels: .venv/dev-installed build/oldest-triton/installed
 test-lerobot: .venv/dev-installed .venv-lerobot/installed
 	LEROBOT_PYTHON="$(CURDIR)/.venv-lerobot/bin/python" \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile tests/with_lerobot
+	LEROBOT_PYTHON="$(CURDIR)/.venv-lerobot/bin/python" \
+		$(BIN)/pytest --numprocesses 2 -m lerobot_command tests/docs
 
 # The ROS 2 node. It needs `unshare` and `ip`, for a network namespace. `make test` skips these.
 test-ros: .venv/dev-installed .venv-ros/installed
@@ -64,7 +66,8 @@ check-stubs:
 check-floor: .venv/dev-installed .venv-floor/installed
 	$(FLOOR)/pip install --quiet --constraint requirements/floor.txt .
 	! $(FLOOR)/python -c "import torch" 2>/dev/null
-	CLIENT_PYTHON=$(FLOOR)/python $(BIN)/pytest tests/client/test_install.py
+	CLIENT_PYTHON="$(CURDIR)/$(FLOOR)/python" $(BIN)/pytest tests/client/test_install.py \
+		tests/docs/test_python.py::test_a_robots_sample_moves_it
 
 # The Dockerfile's own steps, without Docker. `python` must be 3.12, as in the image.
 check-image: .venv/dev-installed

@@ -5,11 +5,11 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
-import numpy as np
 import pytest
 
-from testkit import modelled, reference
+from tests.docs import robot
 
 CLIENT_PYTHON = os.environ.get("CLIENT_PYTHON", sys.executable)
 
@@ -22,64 +22,21 @@ def run(script):
     return result.stdout
 
 
+def test_the_base_install_has_four_dependencies():
+    base = [each for each in importlib.metadata.requires("pi0-serve") if "extra ==" not in each]
+    assert {re.match(r"\w+", each)[0] for each in base} == {"grpcio", "numpy", "pillow", "protobuf"}
+
+
 def test_the_client_imports_nothing_heavy():
     loaded = set(run("import sys, pi0_client; print(*sys.modules)").split())
     assert not loaded & {"torch", "pi0_model", "pi0_server", "pydantic", "PIL"}
 
 
-ROBOT = """
-import numpy as np
-
-class Robot:
-    sent = []
-    def is_running(self): return len(self.sent) < 30
-    def frames(self): return {c: np.full((480, 640, 3), 90, np.uint8) for c in CAMERAS}
-    def joints(self): return [0.25] * 14
-    def hold(self): pass
-    def send(self, action): self.sent.append(action)
-
-CAMERAS, robot = ("cam_high", "cam_left_wrist", "cam_right_wrist"), Robot()
-"""
-PAGES = [reference.DATA.parents[1] / name for name in ("README.md", "docs/client.md")]
-EXAMPLES = [
-    code
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
-]
-
-
-@pytest.mark.parametrize("index", range(len(EXAMPLES)))
-def test_the_documented_examples_move_a_robot(server, index):
-    example = EXAMPLES[index].replace("127.0.0.1:50051", server.address)
-    values = run(f"{ROBOT}\n{example}\nprint(*robot.sent[-1])").splitlines()[-1].split()
-    assert np.isfinite(np.array(values, float).reshape(14)).all()
-
-
-LEROBOT_ROBOT = """
-class Follower(Robot):
-    action_features = dict.fromkeys((f"joint{i}.pos" for i in reversed(range(14))), float)
-    observation_features = action_features | dict.fromkeys(CAMERAS, (480, 640, 3))
-    is_connected = property(Robot.is_running)
-    def get_observation(self): return self.frames() | {f"joint{i}.pos": i / 16 for i in range(14)}
-    def send_action(self, action): self.send(action)
-
-robot = Follower()
-"""
-
-
-def test_the_documented_lerobot_loop_moves_each_joint_by_its_name(serve):
-    page = (reference.DATA.parents[1] / "docs/from-lerobot.md").read_text("utf-8")
-    loop = re.search(r"```python\n(.*?)```", page, re.S)[1]
-    names = tuple(f"joint{i}.pos" for i in range(14))
-    with serve(modelled.modelled_policy({1: 0.0}, action_names=names)) as server:
-        loop = loop.replace("127.0.0.1:50051", server.address)
-        assert run(f"{ROBOT}{LEROBOT_ROBOT}{loop}print(robot.sent[-1]['joint4.pos'])") == "0.25\n"
-
-
 def test_many_observations_with_matrices(server):
-    script = f"""{ROBOT}
+    script = f"""{Path(robot.__file__).read_text()}
 from pi0_client import Observation, PolicyClient
 
+robot = Robot()
 noise = np.linspace(-1, 1, 50 * 32).reshape(50, 32)
 with PolicyClient("{server.address}") as client:
     alone = client.infer(robot.frames(), robot.joints(), "go", noise=noise)

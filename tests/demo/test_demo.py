@@ -1,9 +1,7 @@
 """The built-in policy really does its task, and `pi0-demo` shows it."""
 
-import itertools
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -100,14 +98,6 @@ def test_a_users_own_folder_named_demo_is_not_shadowed(tmp_path, monkeypatch):
     assert find_checkpoint("demo") == DEMO
     shutil.copytree(reference.checkpoint("lerobot_pi0"), tmp_path / "demo", dirs_exist_ok=True)
     assert find_checkpoint("demo").resolve() == tmp_path / "demo"
-
-
-def test_the_documented_training_run_saves_a_checkpoint(tmp_path, monkeypatch):
-    page = (reference.DATA.parents[1] / "docs/training.md").read_text("utf-8")
-    code = re.search(r"```python\n(.*?)```", page, re.S)[1].replace('"lab/base"', '"demo"')
-    monkeypatch.chdir(tmp_path)
-    exec(code, {"batches": itertools.islice(demonstrations.batches(4, 50), 2)})
-    assert open_checkpoint("runs/tuned").recipe == open_checkpoint("demo").recipe
 
 
 def test_the_command_drives_a_fleet_through_a_real_server(tmp_path):

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 
 import numpy as np
@@ -11,7 +10,7 @@ from pi0_client import Controller, Credentials, PolicyClient
 from pi0_server.access.access import Access
 from pi0_server.access.tokens import Tokens
 from testkit.waiting import wait_until
-from tests.deployment.tools import ROOT, free_port, is_listening, run, running
+from tests.deployment.tools import ROOT, free_port, is_listening, nginx_flags, run, running
 
 TOKEN = "0123456789abcdef"
 
@@ -52,19 +51,11 @@ def test_streams_pass_through_the_documented_nginx_proxy(serve, policy, case, tm
     block = re.search(
         r"```nginx\n(.*?)```", (ROOT / "docs/deployment.md").read_text("utf-8"), re.S
     )[1]
-    scratch = "".join(
-        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    user = "user root;" if os.getuid() == 0 else ""  # its default group may not exist
     with serve(policy, access=Access(Tokens(tmp_path / "tokens"))) as server:
         block = block.replace("listen 50051", f"listen 127.0.0.1:{port}").replace(
             "gpu-a:50051", server.address
         )
-        (tmp_path / "nginx.conf").write_text(
-            f"{user} daemon off; master_process off; pid nginx.pid; events {{}} "
-            f"http {{ access_log off; {scratch} {block} }}"
-        )
-        with running("nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr", folder=tmp_path):
+        with running("nginx", *nginx_flags(block, tmp_path), folder=tmp_path):
             wait_until(lambda: is_listening(port))
             with PolicyClient(f"127.0.0.1:{port}", credentials=credentials) as client:
                 for _ in range(4):  # past nginx's default limit on a request's body

@@ -44,6 +44,19 @@ def running(name, *arguments, folder):
         process.wait()
 
 
+def nginx_flags(block, folder):
+    """For a configuration of one `server` block, with all of nginx's files in `folder`."""
+    scratch = "".join(
+        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    user = "user root;" if os.getuid() == 0 else ""  # its default group may not exist
+    (folder / "nginx.conf").write_text(
+        f"{user} daemon off; master_process off; pid nginx.pid; events {{}} "
+        f"http {{ access_log off; {scratch} {block} }}"
+    )
+    return "-p", folder, "-c", "nginx.conf", "-e", "stderr"
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

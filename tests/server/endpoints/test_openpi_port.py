@@ -138,24 +138,6 @@ def test_openpis_own_client_gets_openpis_actions(servers, name):
     assert max(map(case.error, np.split(np.array(actions), 2))) < 1e-4
 
 
-def test_the_documented_loop_moves_a_robot(servers):
-    page = (ROOT / "docs/from-openpi.md").read_text("utf-8")
-    robot = """
-import numpy as np
-class Robot:
-    sent = []
-    def is_running(self): return len(self.sent) < 20
-    def frame(self, name): return np.zeros((180, 320, 3), np.uint8)
-    def joints(self): return np.zeros(7)
-    def gripper(self): return np.zeros(1)
-    def send(self, action): self.sent.append(action.tolist())
-robot = Robot()
-"""
-    loop = re.search(r"```python\n(.*?)```", page, re.S)[1]
-    loop = loop.replace("8000", servers[DROID].openpi_url.rpartition(":")[2])
-    assert np.shape(run_openpi_client(f"{robot}{loop}print(robot.sent)")) == (20, 8)
-
-
 EXTERIOR, JOINTS = "observation/exterior_image_1_left", "observation/joint_position"
 GRIPPER = "observation/gripper_position"
 
