@@ -17,7 +17,7 @@ from testkit.server_process import COMMAND, ServerProcess
 from testkit.waiting import wait_until
 from testkit.working_robots import WorkingRobot, WorkingRobots, demo_fine_tune
 
-HZ, UPDATES = 50, 50
+HZ, UPDATES, EPISODE_SECONDS = 50, 50, 4
 
 
 def update_under_load(title: str, command: tuple[str, ...], robots_each: int) -> None:
@@ -41,10 +41,13 @@ def update_under_load(title: str, command: tuple[str, ...], robots_each: int) ->
                 file.write(**wanted)
                 fleet.work_until(partial(_has_updated, server, before, wanted))
                 seconds.append(time.monotonic() - started)
-                for robot in folding:
-                    robot.reset()
-                fleet.work_until(lambda wanted=wanted: len(loaded(server.http)) == len(wanted))
+                while len(loaded(server.http)) > len(wanted):  # one that did not fit tries again
+                    for robot in folding:
+                        robot.reset()
+                    ends = time.monotonic() + EPISODE_SECONDS
+                    fleet.work_until(lambda ends=ends: time.monotonic() > ends)
                 resident_mib.append(server.status("VmRSS") / 1024)
+            refused = wire.metric(server, "pi0_robots_refused_total")
             counts = [robot.controller.statistics for robot in fleet.robots]
 
     latencies = [1e3 * latency for robot in fleet.robots for latency in robot.latencies]
@@ -52,7 +55,7 @@ def update_under_load(title: str, command: tuple[str, ...], robots_each: int) ->
     print(
         f"{title}, {len(counts)} robots, {UPDATES} updates of {np.median(seconds):.1f} s each: "
         f"{sum(c.starved_ticks for c in counts)} of {sum(c.ticks for c in counts)} ticks starved; "
-        f"{sum(c.dropped_chunks for c in counts)} chunks dropped; "
+        f"{sum(c.dropped_chunks for c in counts)} chunks dropped; {refused:.0f} joins refused; "
         f"latency {np.median(latencies):.0f} ms at p50, {max(latencies):.0f} at most; "
         f"{sum(len(episode) > 1 for episode in episodes)} of {len(episodes)} episodes changed "
         "their checkpoint\n    the server's MiB after every tenth update: "

@@ -34,6 +34,10 @@ class ServerProcess:
         threading.Thread(target=self._follow, args=[echo], daemon=True).start()
         self.address, self.http = self.wait_for(r"listening on (\S+), .* at ([^\s\"]+)").groups()
 
+    @property
+    def metrics_url(self):
+        return self.http
+
     def wait_for(self, pattern, timeout=600):
         while not (match := re.search(pattern, self.log)):
             if self._lines.get(timeout=timeout) is None:
