@@ -25,6 +25,7 @@ from pi0_client.settings import RobotSettings
 from pi0_model.checkpoint.sources.locate import DEMO
 from pi0_server.access.access import read_access
 from pi0_server.policies.report import check_checkpoint
+from pi0_server.policies.settings import OF_ONE_CHECKPOINT
 from pi0_server.settings import Settings
 from pi0_server.slips import find_slips
 from testkit import reference
@@ -73,12 +74,14 @@ class Checks:
         assert not find_slips(words, self.command.variables)
         for name, value in self.command.variables.items():
             self.request.getfixturevalue("monkeypatch").setenv(name, value)
-        settings, stand_in = Settings(_cli_parse_args=words), {"checkpoint": str(DEMO)}
+        settings = Settings(_cli_parse_args=words)
         read_access(settings)
-        if name := settings.config:
-            stand_in = reference.extras(f"openpi_{name}")
-            stand_in["checkpoint"] = str(reference.checkpoint(f"openpi_{name}"))
-        check_checkpoint(settings.model_copy(update=stand_in | {"recipe": None}))
+        stand_in = dict.fromkeys(OF_ONE_CHECKPOINT) | {"checkpoint": str(DEMO)}
+        if (name := f"openpi_{settings.config}") in reference.OPENPI:
+            stand_in |= reference.extras(name) | {"checkpoint": str(reference.checkpoint(name))}
+        elif settings.config:
+            assert f'"{settings.config}"' in (DEMO.parent / "openpi/presets.json").read_text()
+        check_checkpoint(settings.model_copy(update=stand_in))
 
     def check_pi0_demo(self, words):
         """tests/demo runs it."""
@@ -213,6 +216,7 @@ def test_a_documented_command_is_accepted(command, request, readers_folder):
     [
         "pi0-serve --checkpoint DIR --max-batches 2",
         "pi0-serve --checkpoint DIR --host 0.0.0.0",
+        "pi0-serve --checkpoint DIR --config pi05_driod",
         "pi0-ctl hold gpu:50051",
         "cd docs && pip install .",
         "pip install '.[serve]'",

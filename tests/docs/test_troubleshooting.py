@@ -53,10 +53,14 @@ class User:
         self._caplog, self.told = caplog, []
 
     def drives(self, policy, until, change=lambda observation: None, pause=None):
-        """A simulated robot, until some message has the words `until`."""
+        """A simulated robot, until some message has the words `until`.
+
+        `change` may spoil each observation, and `pause` replaces the wait for the next tick.
+        """
         robot, earlier_log = SimulatedRobot(seed=1), len(self._caplog.text)
 
         def tick():
+            nonlocal robot
             observation = {"images": robot.frames(), "state": robot.joints(), "prompt": robot.task}
             change(observation)
             try:
@@ -65,7 +69,7 @@ class User:
                 return str(error)
             robot.hold() if action is None else robot.send(action)
             if not robot.is_running():
-                robot.__init__(seed=1)
+                robot = SimulatedRobot(seed=1)
                 policy.reset()
             robot.wait_for_tick() if pause is None else time.sleep(pause)
             return f"{policy.statistics.problem}\n{self._caplog.text[earlier_log:]}"
@@ -138,9 +142,7 @@ def finds_the_wrong_policy(user, serve, demo, policies):
         policy, robot = Controller(first.address, stop_and_wait=True), SimulatedRobot(seed=1)
         wait_until(lambda: policy.step(robot.frames(), robot.joints(), robot.task) is not None)
     with policy, serve(other, port=int(first.address.rpartition(":")[2])):
-        user.told.append(
-            wait_until(lambda: "reset()" in (p := str(policy.statistics.problem)) and p)
-        )
+        user.drives(policy, "another checkpoint")
 
 
 def has_faults_of_its_own(user, address):
@@ -183,10 +185,8 @@ def test_the_arm_does_not_move(user, serve, demo, tmp_path, policies):
 
 def test_it_jerks(user, serve, demo):
     with serve(demo) as server:
-        with Controller(server.address) as policy:
-            user.drives(policy, "faster than", pause=0)
-            user.drives(policy, "but hz is", pause=0.05)
-            user.drives(policy, "paused", pause=0.3)
+        for words, pause in {"faster than": 0, "but hz is": 0.05, "paused": 0.3}.items():
+            user.tries(server.address, words, pause=pause)
         with Relay(server.address, Faults(jitter=(0.1, 0.15))) as relay:
             user.tries(relay.address, "jump", rtc=False)
     user.has_seen_all_of("It jerks, or stops and starts")
@@ -216,6 +216,11 @@ def test_start_up_asks_a_question(user, serve, demo, editable):
             del config[key]
     with user.is_refused():
         undated.open()
+    forked = editable("lerobot_pi0")
+    with forked.json() as config:
+        config["loss_weight"] = 2
+    with user.is_refused():
+        forked.open()
     base = editable("lerobot_pi0")
     base.write_recipe(action_statistics={})
     with user.is_refused():
