@@ -13,9 +13,16 @@ from typing import Any, NamedTuple, TypeVar
 from numpy.typing import ArrayLike
 
 from pi0_client.credentials import ANONYMOUS, Credentials
-from pi0_client.errors import InvalidObservation, PolicyError, PolicyTimeout, ServerUnavailable
+from pi0_client.errors import (
+    InvalidObservation,
+    PolicyError,
+    PolicyTimeout,
+    ServerUnavailable,
+    UnknownPolicy,
+)
 from pi0_client.link import agreement
 from pi0_client.link.connection import CONNECT_SECONDS, Connection
+from pi0_client.link.failover import changed_joints
 from pi0_client.wire.names import Joints, read_policy_name
 from pi0_client.wire.replies import Chunk, Description, read_chunk
 from pi0_client.wire.requests import (
@@ -69,6 +76,7 @@ class PolicyClient:
     ) -> None:
         self._address = address
         self._wanted = pb.Choice(policy=read_policy_name(policy))
+        self._served_by: Description | None = None
         self._credentials = credentials
         self._timeout = timeout
         self._bgr = bgr
@@ -202,10 +210,23 @@ class PolicyClient:
         """After a break it asks for the same policy, and if it can, the same checkpoint."""
         connection = Connection(self._address, self._credentials, timeout, self._wanted)
         offered = connection.description
-        if self._wanted.fingerprint not in ("", offered.fingerprint):
-            log.warning("%s now serves another checkpoint: %s", self._address, offered.checkpoint)
+        if (before := self._served_by) and before.fingerprint != offered.fingerprint:
+            news = f"{self._address} now serves another checkpoint: {offered.checkpoint}"
+            if doubt := _why_no_update(before, offered):
+                connection.close()
+                raise UnknownPolicy(f"{news}. {doubt}. To go on with it, use a new client")
+            log.warning("%s", news)
+        self._served_by = offered
         self._wanted = pb.Choice(policy=offered.policy_name, fingerprint=offered.fingerprint)
         return connection
+
+
+def _why_no_update(before: Description, offered: Description) -> str | None:
+    if not agreement.are_one_policy(before, offered):
+        return "Without a --policy-name, that may be another task's"
+    if changed := changed_joints(before, offered):
+        return f"It has other {', '.join(changed)}"
+    return None
 
 
 class AsyncPolicyClient:

@@ -291,6 +291,21 @@ def test_a_policy_client_that_reconnects_keeps_its_policy(start, caplog):
             wait_until(lambda: not client.describe())
 
 
+def test_a_policy_client_takes_no_other_checkpoint_that_has_no_name(start):
+    server = start(checkpoint="f1")
+    port = int(server.address.split(":")[1])
+    with PolicyClient(server.address) as client:
+        client.describe()
+        server.crash()
+        server = start(port, checkpoint="p1")
+        for _ in range(2):
+            with pytest.raises(UnknownPolicy, match=r"another task's.*new client"):
+                wait_until(lambda: not client.describe())
+        server.crash()
+        start(port, checkpoint="f1")
+        assert client.describe().fingerprint == "f1"
+
+
 def test_the_commands_know_policies_and_canaries(
     start, policies, arm, capsys, caplog, tmp_path, monkeypatch
 ):

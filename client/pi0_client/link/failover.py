@@ -21,6 +21,13 @@ _NAMES = ("state_names", "action_names")  # these may be unknown on either side
 _UPDATABLE = ("cameras", "horizon")  # between episodes, and if a name says that it is an update
 
 
+def changed_joints(before: Description, offered: Description) -> list[str]:
+    """The fields that give a state's or an action's values another meaning."""
+    ours, theirs = vars(before), vars(offered)
+    changed = [name for name in _JOINTS if ours[name] != theirs[name]]
+    return changed + [n for n in _NAMES if ours[n] and theirs[n] and ours[n] != theirs[n]]
+
+
 @dataclass(frozen=True)
 class Requirements:
     """What a replica must offer to take this robot over."""
@@ -38,10 +45,9 @@ class Requirements:
     def unmet_by(self, offered: Description) -> str | None:
         if self.current is None:
             return None
-        ours, theirs = vars(self.current), vars(offered)
-        fixed = _JOINTS if self.policy and not self.is_mid_episode else _JOINTS + _UPDATABLE
-        changed = [name for name in fixed if ours[name] != theirs[name]]
-        changed += [n for n in _NAMES if ours[n] and theirs[n] and ours[n] != theirs[n]]
+        changed = changed_joints(self.current, offered)
+        if self.is_mid_episode or not self.policy:
+            changed += [n for n in _UPDATABLE if vars(self.current)[n] != vars(offered)[n]]
         if changed:
             return f"it has a different interface: {', '.join(changed)}"
         if self.fingerprint not in (None, offered.fingerprint):
