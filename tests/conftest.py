@@ -19,6 +19,7 @@ from pi0_client.control import pace
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_server.access.access import Access
 from pi0_server.catalog import catalog, updater
+from pi0_server.fleet.holds import Holds
 from pi0_server.policies.loading import CheckpointLoader, load_policy
 from pi0_server.server import Server
 from pi0_server.settings import Settings
@@ -109,7 +110,7 @@ def serve():
     thread.start()
 
     async def start(settings, loader, port, access, recorder):
-        server = Server(settings, access, recorder)
+        server = Server(settings, access, recorder, Holds())
         await server.listen("127.0.0.1", port, 0, 0)
         server.task = asyncio.create_task(server.run(lambda: loader))
         return server

@@ -13,6 +13,7 @@ from functools import partial
 
 from pi0_client.errors import PolicyError
 from pi0_client.recording.recorder import Recorder
+from pi0_model.checkpoint.sources.remote import cache_folder
 from pi0_model.errors import SetupError
 from pi0_server.access.access import Access, read_access
 from pi0_server.batching.dispatcher import Dispatcher
@@ -24,6 +25,7 @@ from pi0_server.endpoints.listener import Connection, Listener
 from pi0_server.endpoints.openpi_port import OpenpiEndpoint
 from pi0_server.endpoints.probes import Probes
 from pi0_server.endpoints.service import PolicyService
+from pi0_server.fleet.holds import Holds
 from pi0_server.monitoring.metrics import Metrics
 from pi0_server.policies.loader import Loader
 from pi0_server.settings import Settings
@@ -36,12 +38,14 @@ _GRACE_SECONDS = 1.0
 class Server:
     """The ports answer from `listen` on, and say "not ready" until `run` has its policies."""
 
-    def __init__(self, settings: Settings, access: Access, recorder: Recorder | None) -> None:
+    def __init__(
+        self, settings: Settings, access: Access, recorder: Recorder | None, holds: Holds
+    ) -> None:
         self._settings, self._access, self._recorder = settings, access, recorder
         self._metrics = Metrics()
         self._catalog = Catalog(self._metrics.policies, settings.keep_old_seconds)
         self._catalog.wanted = read_entries(settings)
-        self._service = PolicyService(self._metrics, access, self._catalog, recorder)
+        self._service = PolicyService(self._metrics, access, self._catalog, recorder, holds)
         self._probes = Probes(self._metrics.registry)
         self._listeners: list[Listener] = []
 
@@ -147,9 +151,16 @@ def _start_recorder(settings: Settings) -> Recorder | None:
         raise SetupError(f"--record: {error}") from None
 
 
+def _read_holds(settings: Settings) -> Holds:
+    """Robots come back to the same port, so that tells which earlier server this one follows."""
+    return Holds(cache_folder() / f"holds-{settings.port}.json" if settings.port else None)
+
+
 async def serve(new_loader: Callable[[], Loader], settings: Settings) -> None:
     """Until SIGINT, or SIGTERM and the drain that follows it."""
-    server = Server(settings, read_access(settings), _start_recorder(settings))
+    server = Server(
+        settings, read_access(settings), _start_recorder(settings), _read_holds(settings)
+    )
     terminated = asyncio.Event()
     await server.listen(settings.host, settings.port, settings.metrics_port, settings.openpi_port)
     running = asyncio.create_task(server.run(new_loader))

@@ -1,5 +1,6 @@
 """The gRPC methods of pi0.v1.OperatorService. They also answer while the server loads or drains."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Collection
@@ -53,11 +54,13 @@ class OperatorService:
         note = f": {request.reason[:LONGEST_HOLD_REASON]!r}" if request.reason else ""
         whom = self._order(request.target, f"an operator holds this robot{note}")
         log.warning("holding %s%s", whom, note, extra=who)
+        await asyncio.shield(self._roster.holds.save())  # even if the operator stops waiting
         await call.write(pb.HoldResponse(list=self._robot_list()))
 
     async def _resume(self, who: dict[str, str], call: Call) -> None:
         request = pb.ResumeRequest.FromString(bytes(await call.read() or b""))
         log.warning("resuming %s", self._order(request.target, None), extra=who)
+        await asyncio.shield(self._roster.holds.save())
         await call.write(pb.ResumeResponse(list=self._robot_list()))
 
     def _order(self, target: pb.Target, hold_reason: str | None) -> str:

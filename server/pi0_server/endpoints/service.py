@@ -22,6 +22,7 @@ from pi0_server.endpoints.member import choose_version
 from pi0_server.endpoints.operator import OPERATOR_SERVICE, OperatorService
 from pi0_server.endpoints.standard_services import StandardServices
 from pi0_server.endpoints.stream import Parse, Read, RobotStream, Write
+from pi0_server.fleet.holds import Holds
 from pi0_server.fleet.roster import Roster
 from pi0_server.monitoring.metrics import Metrics
 from pi0_server.monitoring.robots import RobotMetrics
@@ -31,6 +32,7 @@ from pi0_server.policies.policy import MAX_STREAMS
 from pi0_server.policies.version import Version
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
+IDLE_SECONDS = 60.0  # after which a full server may end a stream
 
 
 def _parse_protobuf(message: bytes | bytearray) -> Incoming:
@@ -43,7 +45,12 @@ def _parse_protobuf(message: bytes | bytearray) -> Incoming:
 
 class PolicyService:
     def __init__(
-        self, metrics: Metrics, access: Access, catalog: Catalog, recorder: Recorder | None
+        self,
+        metrics: Metrics,
+        access: Access,
+        catalog: Catalog,
+        recorder: Recorder | None,
+        holds: Holds,
     ) -> None:
         self._catalog = catalog
         self._metrics, self._access, self._recorder = metrics, access, recorder
@@ -52,7 +59,7 @@ class PolicyService:
         self._draining = False
         self.opened = asyncio.Event()
         self.standard = StandardServices(SERVICE_NAME, OPERATOR_SERVICE)
-        self._roster = roster = Roster()
+        self._roster = roster = Roster(holds)
         self._operator = OperatorService(access, metrics, roster, catalog, self._streams)
         gauges.show_catalog(metrics, catalog)
         metrics.registry.register(RobotMetrics(lambda: roster.entries(time.monotonic())))
@@ -140,6 +147,7 @@ class PolicyService:
         )
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
+            self._end_idlest_stream()
             raise EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has {MAX_STREAMS} streams")
         if version:
             stream.member.take(version)
@@ -148,6 +156,14 @@ class PolicyService:
             await stream.serve(read, write)
         finally:
             self._streams.discard(stream)
+
+    def _end_idlest_stream(self) -> None:
+        """So that the refused robot's next try succeeds, though a client leaves streams open."""
+        idle = [stream for stream in self._streams if stream.is_idle]
+        idlest = min(idle, key=lambda stream: stream.presence.heard_at, default=None)
+        if idlest and time.monotonic() - idlest.presence.heard_at > IDLE_SECONDS:
+            details = "this stream was idle, and the server needed its place"
+            idlest.end(EndStream(grpc.StatusCode.UNAVAILABLE, details))
 
     def available_pipeline(self) -> Pipeline:
         if self._pipeline is None or self._draining:

@@ -62,6 +62,10 @@ class RobotStream:
         self._unanswered_until_resumed: list[int] = []  # the requests' ids
 
     @property
+    def is_idle(self) -> bool:
+        return not (self._unanswered or self._ending)
+
+    @property
     def _hold_reason(self) -> str | None:
         return self._roster.holds.reason_for(self.presence.name)
 

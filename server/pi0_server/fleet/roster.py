@@ -36,8 +36,8 @@ class Presence:
 class Roster:
     """Only the event loop changes it. `entries` may be called from any thread."""
 
-    def __init__(self) -> None:
-        self.holds = Holds()
+    def __init__(self, holds: Holds | None = None) -> None:
+        self.holds = holds or Holds()
         self._present: set[Presence] = set()
         self._lost: dict[str, Presence] = {}
 

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import grpc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pi0_client import PolicyClient, ServerUnavailable
 from pi0_model.errors import ObservationError, SetupError
 from pi0_proto import policy_pb2 as pb
+from pi0_server.endpoints import service
 from pi0_server.endpoints import stream as stream_module
 from pi0_server.endpoints.limits import RateLimit, TooManyRequests, check_field_count
 from pi0_server.settings import Settings
@@ -98,3 +101,30 @@ def test_an_environment_file_from_windows_gives_the_same_settings(monkeypatch):
             monkeypatch.setenv(f"PI0_{name}", value + ending)
         found.append(json.loads(Settings().model_dump_json()))
     assert found[0] == found[1]
+
+
+def test_a_full_server_ends_its_longest_idle_stream_for_a_newcomer(
+    serve, policy, case, monkeypatch
+):
+    monkeypatch.setattr(service, "MAX_STREAMS", 2)
+
+    def is_served(client):
+        try:
+            return len(client.infer(case.images, case.state, case.prompt).actions) > 0
+        except ServerUnavailable:
+            return False
+
+    with (
+        serve(policy) as server,
+        wire.open_stream(server.address) as forgotten,
+        wire.open_stream(server.address) as recent,
+        PolicyClient(server.address) as newcomer,
+    ):
+        for stream in (forgotten, recent):
+            stream.ask(wire.request_for(case))
+        assert not is_served(newcomer)
+        monkeypatch.setattr(service, "IDLE_SECONDS", 0)
+        assert is_served(newcomer)  # at its second try
+        with pytest.raises(grpc.RpcError, match="needed its place"):
+            forgotten.answer()
+        assert recent.ask(wire.request_for(case)).HasField("chunk")
