@@ -65,7 +65,8 @@ def _sent(recipe: Recipe, ranges: NDArray[Any] | None) -> Iterator[Row]:
 
 
 def _returned(recipe: Recipe, ranges: NDArray[Any] | None) -> Iterator[Row]:
-    rate = f", at {recipe.control_hz:g} Hz" if recipe.control_hz else ""
+    unknown = ", at a rate that the files do not give; set control_hz, so that robots are checked"
+    rate = f", at {recipe.control_hz:g} Hz" if recipe.control_hz else unknown
     shape = f"{recipe.action_horizon} steps of {recipe.action_dim} values"
     yield "actions", f"{shape} in {_units(recipe)}{rate}"
     notes = {i: "the state is already added" for i, on in enumerate(recipe.relative_actions) if on}
