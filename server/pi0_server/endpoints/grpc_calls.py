@@ -35,7 +35,6 @@ _MAX_WITHOUT_TOKEN = 16  # calls at once, on one connection
 # A robot that vanishes without a word gives up its place after the second of these.
 _PING_SECONDS, _SILENT_SECONDS = 5.0, 15.0
 _PREFIX = struct.Struct(">?I")  # of each message: whether it is compressed, and its length
-_MOST_INFLATION = 1032  # of deflate
 _LEAST_CREDIT = 2**15  # less is not worth a packet
 _LARGEST_WINDOW = 2**31 - 1
 _HEADERS = [
@@ -230,7 +229,7 @@ class Call:
             message = self._unread[:end]
             del self._unread[:end]
         del message[: _PREFIX.size]
-        return await self._inflate(message, loan) if is_compressed else message
+        return await in_time(self._inflate(message, loan)) if is_compressed else message
 
     async def write(self, response: Message) -> None:
         message = response.SerializeToString()
@@ -280,20 +279,29 @@ class Call:
             await self._arrival.wait()
         return len(self._unread) >= size
 
-    async def _inflate(self, message: bytearray, loan: Loan | None) -> bytes:
-        most = min(_MOST_INFLATION * len(message), self._max_message_bytes)
-        if loan and most > self._own_bytes:
-            await in_time(loan.raise_to(most))
+    async def _inflate(self, compressed: bytes | bytearray, loan: Loan | None) -> bytearray:
+        """Step by step, since nothing tells its size beforehand."""
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or deflate, by its header
-        try:
-            inflated = await asyncio.to_thread(inflater.decompress, message, most + 1)
-        except zlib.error:
-            raise EndStream(StatusCode.UNIMPLEMENTED, "only gzip and deflate are read") from None
-        if len(inflated) > most:
-            raise self._too_large()
-        if not inflater.eof:
-            raise EndStream(StatusCode.INTERNAL, "a compressed message is cut short")
-        return inflated
+        inflated, room = bytearray(), self._own_bytes
+        while True:
+            try:
+                inflated += await asyncio.to_thread(
+                    inflater.decompress, compressed, room - len(inflated)
+                )
+            except zlib.error:
+                raise EndStream(
+                    StatusCode.UNIMPLEMENTED, "only gzip and deflate are read"
+                ) from None
+            if len(inflated) > self._max_message_bytes:
+                raise self._too_large()
+            if inflater.eof:
+                return inflated
+            if len(inflated) < room:
+                raise EndStream(StatusCode.INTERNAL, "a compressed message is cut short")
+            compressed = inflater.unconsumed_tail
+            room = min(room + STEP_BYTES, self._max_message_bytes + 1)
+            if loan:
+                await loan.raise_to(room)
 
     def _too_large(self) -> EndStream:
         details = f"a message is larger than the limit of {self._max_message_bytes} bytes"

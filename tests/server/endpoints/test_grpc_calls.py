@@ -1,5 +1,6 @@
 """The parts of gRPC, and the limits on connections, that our own client does not exercise."""
 
+import random
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,20 @@ def test_stalled_senders_hold_up_no_robot_and_are_ended(held, monkeypatch):
             other.ask(large_request())
         held.task.get_loop().call_soon_threadsafe(held.task.cancel)
         assert stalled.exception()
+
+
+def test_a_compressed_message_borrows_only_what_it_inflates_to(held, monkeypatch):
+    noise = b"\xfa\x07\x80\x80\x40" + random.Random(0).randbytes(2**20)  # an unknown field
+    with ThreadPoolExecutor() as threads:
+        threads.submit(send_on_streams, held.address, large_request(), 1, stop_at=2**22)
+        wait_until(lambda: wire.metric(held, "pi0_large_message_bytes"))
+        monkeypatch.setattr(budget, "MESSAGE_SECONDS", 5)
+        try:
+            with wire.open_stream(held.address, compression=grpc.Compression.Gzip) as stream:
+                answer = stream.ask(wire.request_for(LARGE).SerializeToString() + noise)
+        finally:
+            held.task.get_loop().call_soon_threadsafe(held.task.cancel)
+    assert LARGE.error(wire.actions_of(answer)) < 1e-4
 
 
 def test_a_health_watch_outlasts_idle_connections_and_sees_the_end(held, monkeypatch):
