@@ -148,6 +148,8 @@ def _find_base(
     found = sorted(p for p in places if has_weights(p))
     if len(found) > 1:
         raise SetupError(f"{remedy}: it could be {' or '.join(map(str, found))}")
+    if found and "last" in Path(named).parts and _saved_at(found[0]) > _saved_at(folder):
+        raise SetupError(f"{remedy}: 'last' now leads to {found[0]}, which is newer than it")
     if found:
         return found[0]
     if not HUB_ID.fullmatch(named):
@@ -157,3 +159,7 @@ def _find_base(
         return sources.find_checkpoint(f"{named}@{revision}" if revision else named)
     except SetupError as error:
         raise SetupError(f"{remedy} ({error})") from error
+
+
+def _saved_at(folder: Path) -> float:
+    return max((file.stat().st_mtime for file in folder.glob("*.safetensors")), default=0)

@@ -1,5 +1,6 @@
 """LeRobot's PEFT adapters. The reference adapter's actions are in test_parity.py."""
 
+import os
 import shutil
 
 import pytest
@@ -35,6 +36,18 @@ def test_a_relative_base_that_fits_two_folders_is_asked_for(editable, tmp_path, 
     monkeypatch.chdir(reference.DATA)
     with pytest.raises(SetupError, match="--base-checkpoint: it could be"):
         copy.open()
+
+
+def test_a_base_whose_run_has_gone_on_training_is_asked_for(editable, tmp_path):
+    copy, base = editable(NAME), shutil.copytree(BASE, tmp_path / "last/pretrained_model")
+    with copy.json("adapter_config.json") as config:
+        config["base_model_name_or_path"] = str(base)
+    os.utime(copy.folder / ADAPTER, (4e9, 4e9))
+    assert copy.open().recipe.policy == "pi0"
+    os.utime(base / "model.safetensors", (4e9 + 1, 4e9 + 1))
+    with pytest.raises(SetupError, match="--base-checkpoint: 'last' now leads to"):
+        copy.open()
+    assert copy.open(base_checkpoint=base).recipe.policy == "pi0"
 
 
 @pytest.mark.parametrize(
