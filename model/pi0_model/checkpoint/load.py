@@ -125,11 +125,7 @@ def _refuse_unused_options(
             f"--norm-stats would not be used, since raw_units is {draft.origins['raw_units']}. "
             "Take that out to get actions in the robot's units"
         )
-    if (
-        statistics
-        and draft.overridden("state_statistics")
-        and draft.overridden("action_statistics")
-    ):
+    if statistics and draft.gives_statistics:
         raise SetupError("--norm-stats would not be used, since the recipe has its own statistics")
     if base and not peft.is_adapter(folder):
         raise SetupError(f"--base-checkpoint is for PEFT adapters; {folder} is none")

@@ -47,6 +47,11 @@ class Draft:
         return (self._values | self._overrides).get(name)
 
     @property
+    def gives_statistics(self) -> bool:
+        """Whether the user's recipe replaces all that the checkpoint has."""
+        return self.overridden("state_statistics") and self.overridden("action_statistics")
+
+    @property
     def selected_dim(self) -> int:
         """This and `model_sees_state` are as in `Recipe`, from the values so far."""
         return len(self.get("state_indices") or ()) or self.get("state_dim") or 0

@@ -41,8 +41,7 @@ def read(source: str, folder: Path, draft: Draft, given_statistics: Path | None)
         )
         likely = f"{draft.get('action_horizon')} (if this config is right)"
         questions.ask(draft, reason, ["action_horizon"], likely)
-    given = draft.overridden("state_statistics") and draft.overridden("action_statistics")
-    if not (given or draft.get("raw_units")):
+    if not (draft.gives_statistics or draft.get("raw_units")):
         file = norm_stats.choose(given_statistics or folder, config.asset if config else None)
         found = norm_stats.read(file, draft)
         norm_stats.fit_to_robot(draft, file, found)
