@@ -25,7 +25,7 @@ def server(tmp_path_factory):
     (tokens := tmp_path_factory.mktemp("access") / "tokens").write_text(f"{TOKEN}\n{OTHER}\n")
     flags = "--token-file", tokens, "--openpi-port", 0
     with ServerProcess(*flags, command=modelled.command("zero")) as running:
-        running.tokens, running.metrics_url = tokens, running.http
+        running.tokens = tokens
         running.openpi_url = running.wait_for(r"ws://\S+")[0]
         yield running
 
