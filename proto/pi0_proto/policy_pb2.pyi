@@ -656,6 +656,7 @@ class Join(google.protobuf.message.Message):
     CAMERAS_FIELD_NUMBER: builtins.int
     ROBOT_ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    BETWEEN_EPISODES_FIELD_NUMBER: builtins.int
     requests_per_second: builtins.float
     """0 for a robot that stops while it waits. It reserves nothing, and is always admitted. Past a
     burst of three, requests beyond this rate wait for spare time, or until the rate allows them.
@@ -672,6 +673,11 @@ class Join(google.protobuf.message.Message):
     """For operators: any text of at most 64 characters, which other robots may share. A robot that
     gives one promises to send a Status and to obey each Order.
     """
+    between_episodes: builtins.bool
+    """The robot is at rest before an episode, and joins because of NOTICE_OUTDATED. If there is no
+    room for it, and its older stream has a checkpoint that was replaced, that stream ends with
+    RESOURCE_EXHAUSTED too. The places that such robots give up are what lets a full server update.
+    """
     def __init__(
         self,
         *,
@@ -680,8 +686,9 @@ class Join(google.protobuf.message.Message):
         cameras: builtins.int = ...,
         robot_id: builtins.str = ...,
         name: builtins.str = ...,
+        between_episodes: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["cameras", b"cameras", "deadline_ms", b"deadline_ms", "name", b"name", "requests_per_second", b"requests_per_second", "robot_id", b"robot_id"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["between_episodes", b"between_episodes", "cameras", b"cameras", "deadline_ms", b"deadline_ms", "name", b"name", "requests_per_second", b"requests_per_second", "robot_id", b"robot_id"]) -> None: ...
 
 global___Join = Join
 

@@ -235,7 +235,9 @@ class Link:
             self._found[ended.search] = ended.outcome
             return
         error, was_needed = ended.outcome, self._failover.end_search(ended.search, time.monotonic())
-        if ended.search.purpose is Purpose.UPDATE:
+        if ended.search.purpose is Purpose.UPDATE and isinstance(error, ServerFull):
+            log.warning("there is no room yet for this robot on its new checkpoint: %s", error)
+        elif ended.search.purpose is Purpose.UPDATE:
             log.warning("this robot keeps its old checkpoint for now: %s", error)
         if was_needed and str(error):  # one with no text had no other address to try
             if str(error) != str(self._status.problem):

@@ -109,6 +109,8 @@ class Searcher:
                 requests_per_second=0 if options.stop_and_wait else options.hz / steps,
                 deadline_ms=1e3 * options.usual_deadline(offered, connection.quickest_round_trip),
                 cameras=len(CameraSet(options.absent_cameras).expected(offered)),
+                between_episodes=search.purpose is Purpose.UPDATE
+                and not search.requirements.is_mid_episode,
             )
             response = connection.send(pb.InferRequest(join=join)).result(CONNECT_SECONDS)
             if not response.HasField("joined"):

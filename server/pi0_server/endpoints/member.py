@@ -76,8 +76,8 @@ class Member:
             self._canary_name = normalize_name(choice.robot) if request.HasField("choice") else None
         return version
 
-    def join(self, request: pb.InferRequest) -> pb.Joined:
-        """Raises EndStream if the server cannot take the robot, or ObservationError."""
+    def join(self, request: pb.InferRequest) -> pb.Joined | None:
+        """None if there is no room for the robot. Raises EndStream or ObservationError."""
         join, presence, dispatcher = request.join, self._presence, self._pipeline.dispatcher
         if not all(0 <= value < math.inf for value in (join.requests_per_second, join.deadline_ms)):
             raise ObservationError("a join's rate and deadline must be finite, and 0 or more")
@@ -92,7 +92,7 @@ class Member:
             deadline = join.deadline_ms / 1e3 or 1 / rate
             needs = needs_of(version, rate, deadline, join.cameras, robot_id)
             if not dispatcher.admit(self._robot, needs):
-                raise self.no_room("it is full: with one more robot, some would be late")
+                return None
         self._pipeline.joined.add(self._robot)
         version.robots += 1
         presence.name, presence.id = name or presence.name, robot_id or presence.id

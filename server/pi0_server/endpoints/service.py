@@ -143,8 +143,9 @@ class PolicyService:
         self.identify(caller.peer, caller.authorization)  # it may have waited for the policy
         pipeline = self.available_pipeline()
         stream = RobotStream(
-            pipeline, self._catalog, self._budget, self._roster, self._recorder, caller, parse
-        )
+            pipeline, self._catalog, self._budget, self._roster, self._recorder, self._streams,
+            caller, parse,
+        )  # fmt: skip
         if len(self._streams) >= MAX_STREAMS:
             self._metrics.refusals["streams"].inc()
             self._end_idlest_stream()

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import grpc
 
@@ -40,7 +40,7 @@ Write = Callable[[pb.InferResponse], Awaitable[None]]
 class RobotStream:
     def __init__(
         self, pipeline: Pipeline, catalog: Catalog, budget: Budget, roster: Roster,
-        recorder: Recorder | None, caller: Caller, parse: Parse,
+        recorder: Recorder | None, streams: Collection["RobotStream"], caller: Caller, parse: Parse,
     ) -> None:  # fmt: skip
         self._pipeline, self._budget, self.caller, self._parse = pipeline, budget, caller, parse
         self._pool = budget.for_others
@@ -57,7 +57,7 @@ class RobotStream:
         self._roster, self.presence = roster, Presence(caller.name, caller.peer, time.monotonic())
         self.member = Member(pipeline, catalog, roster, self._robot, self.presence)
         self._expiry: EndStream | None = None
-        self._recorder = recorder
+        self._recorder, self._streams = recorder, streams
         self._holds = 0  # how many have begun while this stream was open
         self._unanswered_until_resumed: list[int] = []  # the requests' ids
 
@@ -126,6 +126,20 @@ class RobotStream:
         if self._expiry and not self._answering and not self.member.has_left:
             self._leave()  # now, since a client that reads nothing must not keep the version
             self._outgoing.put_nowait(self._expiry)
+
+    def give_up_old_place(self) -> None:
+        """Its robot is between episodes, and has found no room on its new checkpoint.
+
+        Two checkpoints at once take more of the device than one. If every such robot kept its
+        place, none could move, and all would be stopped in mid-episode when their time ran out.
+        """
+        version = self.member.version
+        if version and version.role == "old" and not self._expiry:
+            details = f"it is full: this robot waits until enough others have left {version}"
+            self._expiry = EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+            self.presence.is_replaced = True  # so it is not listed as cut off
+            self._robot.log.write(logging.INFO, f"ending a stream: {details}")
+            self.review(time.monotonic())
 
     def pass_on_order(self) -> None:
         """An operator has just held or resumed this robot."""
@@ -262,7 +276,12 @@ class RobotStream:
             raise ObservationError("this stream has joined already")
         if self._draining:
             raise EndStream(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
-        joined = self.member.join(request)
+        if (joined := self.member.join(request)) is None:
+            robot_id = request.join.between_episodes and request.join.robot_id
+            for stream in self._streams:
+                if stream.presence.id == robot_id:
+                    stream.give_up_old_place()
+            raise self.member.no_room("it is full: with one more robot, some would be late")
         if request.join.requests_per_second:
             self._pool = self._budget.for_robots
         if self._hold_reason is not None:

@@ -51,6 +51,28 @@ def test_adding_replacing_and_removing_a_policy_starves_no_tick(serve, policies,
     assert [robot.episodes for robot in picking] == [[{picked}]] * 2
 
 
+@pytest.mark.parametrize("is_canary", [False, True])
+def test_a_full_server_takes_a_replacement_between_episodes(serve, policies, is_canary):
+    """Its two robots fit on one checkpoint, but not on two. For a canary, nobody waits."""
+
+    loader = ModelledLoader("batching", slices=1, still=True)
+    with serve(policies=policies.write(fold="v1"), loader=loader) as server:
+        with WorkingRobots(server.address, hz=25) as fleet:
+            first, second = fleet.add("fold", 2)
+            fleet.work_until(fleet.all_have_chunks)
+            policies.write(fold=with_canary("v1", "v2", 1) if is_canary else "v2")
+            fleet.work_until(lambda: len(loaded(server.metrics_url)) == 2)
+            first.reset()
+            fleet.work_until(lambda: wire.metric(server, "pi0_robots_refused_total"))
+            if not is_canary:
+                fleet.work_until(lambda: "full" in first.controller.statistics.problem)
+                assert not wire.metric(server, "pi0_robots_cut_off")
+                second.reset()
+            fleet.work_until(fleet.all_have_chunks)
+    assert first.episodes == [{"v1"}, {"v1" if is_canary else "v2"}]
+    assert second.episodes == ([{"v1"}] if is_canary else [{"v1"}, {"v2"}])
+
+
 def test_a_canary_takes_its_share_of_200_robots_on_both_replicas_between_episodes(
     serve, policies, case
 ):
