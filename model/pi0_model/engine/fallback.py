@@ -19,10 +19,13 @@ log = logging.getLogger(__name__)
 
 
 class Failures(NamedTuple):
-    """How far down the list of paths start-up has come."""
+    """The paths that start-up has given up."""
 
-    paths: int = 0
+    paths: tuple[str, ...] = ()  # by name, since each policy may have a list of its own
     first_error: str | None = None  # later ones often only follow from it
+
+    def untried(self, plans: Sequence[Plan]) -> list[Plan]:
+        return [plan for plan in plans if plan.name not in self.paths]
 
 
 class DeviceFaultError(SetupError):
@@ -40,12 +43,12 @@ def first_that_works(
     failures: Failures,
     is_alone: bool,
 ) -> Engine:
-    """Skips the paths that `failures` counts.
+    """Skips the paths that `failures` names.
 
     Only an engine that `is_alone` takes a slower path to fit into memory. Among others it would
     take their time as well as their last memory.
     """
-    for plan in plans[failures.paths :]:
+    for plan in failures.untried(plans):
         try:
             engine = build(plan)
         except Exception as error:  # no compiler, too little memory, a wrong kernel, ...
@@ -56,10 +59,10 @@ def first_that_works(
             log.debug("the path '%s' failed", plan.name, exc_info=True)
             cause, must_restart = _cause(error, plan, target), broke_device(error, target.device)
         else:
-            engine.fallback = failures.first_error
+            engine.fallback = None if plan is plans[0] else failures.first_error
             return engine
-        failures = Failures(failures.paths + 1, failures.first_error or cause)
-        if failures.paths == len(plans):
+        failures = Failures((*failures.paths, plan.name), failures.first_error or cause)
+        if not failures.untried(plans):
             first = f"; the first error was: {failures.first_error}" if len(plans) > 1 else ""
             hint = "; --no-compile serves without compiling" if plan.compiled else ""
             raise SetupError(f"the engine cannot start: {cause}{first}{hint}")

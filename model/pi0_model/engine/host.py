@@ -111,10 +111,8 @@ def _or_clean_up(
     except Abandoned as abandoned:
         failure = abandoned.reason
     except Exception as error:
-        if not (isinstance(error, SetupError) or is_out_of_memory(error)):
-            raise
         log.debug("the start has failed", exc_info=True)
-        failure = _as_setup_error(error, device)
+        failure = _explained(error, device)
     # Its frames, and those of its causes, hold all that was loaded.
     failure.__traceback__ = failure.__context__ = failure.__cause__ = None
     if not isinstance(failure, DeviceFaultError):
@@ -124,13 +122,15 @@ def _or_clean_up(
     raise failure
 
 
-def _as_setup_error(error: Exception, device: torch.device) -> Exception:
+def _explained(error: Exception, device: torch.device) -> Exception:
     if isinstance(error, SetupError):
         return error
     cause = " ".join(str(error).split())[:300]
     if broke_device(error, device):
-        return DeviceFaultError(Failures(0, cause))
-    return NotEnoughMemoryError(f"too little memory on {device}: {cause}")
+        return DeviceFaultError(Failures(first_error=cause))
+    if is_out_of_memory(error):
+        return NotEnoughMemoryError(f"too little memory on {device}: {cause}")
+    return error
 
 
 def _return_memory(device: torch.device) -> None:

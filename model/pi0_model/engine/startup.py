@@ -75,7 +75,7 @@ def start_among_others(
     # One observation already fills a CPU, so a batch there only makes every robot wait.
     buckets = Buckets.covering(recipe, max_batch or (8 if target.on_gpu else 1))
     failures = failures or Failures()
-    plain = weights.plain(next_plan=next(iter(plans[failures.paths :]), None))
+    plain = weights.plain(next_plan=next(iter(failures.untried(plans)), None))
     log.info("running the plain path, for comparison")
     # Each graph is checked. A CPU runs the same code for every shape, and at seconds a chunk.
     check = Check(plain, recipe, buckets, every_bucket=target.on_gpu or plans[0].graphs)

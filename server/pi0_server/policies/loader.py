@@ -3,11 +3,12 @@
 from typing import Protocol
 
 from pi0_model.engine.interface import InSlice
+from pi0_model.errors import SetupError
 from pi0_server.policies.policy import Policy
 from pi0_server.policies.settings import PolicySettings
 
 
-class DeviceLostError(Exception):
+class DeviceLostError(SetupError):
     """A load has left the device unusable, also for what was being served."""
 
 

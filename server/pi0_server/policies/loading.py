@@ -34,7 +34,7 @@ class CheckpointLoader:
         try:
             return self._load(settings, in_slice)
         except DeviceFaultError as fault:
-            if in_slice is None:
+            if in_slice is None and fault.failures.paths:  # else it would only meet the same fault
                 restart(fault.failures)
             raise DeviceLostError(str(fault)) from fault
 

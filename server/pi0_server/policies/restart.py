@@ -15,7 +15,8 @@ _VARIABLE = "_PI0_SERVE_FAILURES"  # names that begin with PI0_ are settings
 
 def earlier_failures() -> Failures:
     """What the process that this one replaced had tried."""
-    return Failures(*json.loads(os.environ.get(_VARIABLE, "[]")))
+    paths, first_error = json.loads(os.environ.get(_VARIABLE, "[[], null]"))
+    return Failures(tuple(paths), first_error)
 
 
 def restart(failures: Failures) -> NoReturn:

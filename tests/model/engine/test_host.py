@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from pi0_model.backends.registry import BACKENDS
 from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.checkpoint.weights import model_bytes
 from pi0_model.engine import engine as engine_module
-from pi0_model.engine import memory, slices
+from pi0_model.engine import memory, reading, slices
+from pi0_model.engine.fallback import Failures
 from pi0_model.engine.host import Host
 from pi0_model.engine.made_up import made_up_input
 from pi0_model.engine.plan import Plan
@@ -200,7 +202,9 @@ class Full(Backend):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
-@pytest.mark.parametrize("fault", ["host memory", "device memory", "weights", "check", "given up"])
+@pytest.mark.parametrize(
+    "fault", ["host memory", "device memory", "weights", "check", "disk", "given up"]
+)
 def test_a_start_that_fails_frees_what_it_took_and_leaves_the_rest(demo, fault, monkeypatch):
     host, new, options = Host(), fine_tune(demo, 1, expert_only=False), {}
     base, _ = host.start(demo, CPU, FLOAT32)
@@ -225,12 +229,25 @@ def test_a_start_that_fails_frees_what_it_took_and_leaves_the_rest(demo, fault, 
             patch.setattr(onednn, "_gated_mlp", lambda *a, mlp=onednn._gated_mlp: mlp(*a) * 1.05)
             options, message = {"plan": base.plan}, "differs from the plain one"
             new = fine_tune(demo, 1)
+        elif fault == "disk":  # any error that is not ours
+            patch.setattr(reading, "trim_heap", Mock(side_effect=OSError("stale file handle")))
+            error, message = OSError, "stale file handle"
         else:
             patch.setattr(slices, "_NO_NEW_STEP_AFTER", 0)
             error, message = KeyError, "no more"
         with pytest.raises(error, match=message) as still_held:
             host.start(new, CPU, FLOAT32, in_slice, **options)
     assert still_held and host.weight_bytes() == held and np.array_equal(act(base), expected)
+
+
+def test_a_path_that_broke_the_device_is_skipped_only_by_policies_that_have_it(demo):
+    def start(*failed):
+        return Host().start(demo, CPU, FLOAT32, failures=Failures(failed, "a fault"))[0]
+
+    unaffected = start("compiled, CUDA graphs, tuned kernels", "compiled, CUDA graphs")
+    assert (unaffected.plan.name, unaffected.fallback) == ("eager, prepacked weights", None)
+    slower = start(unaffected.plan.name)
+    assert (slower.plan.name, slower.fallback) == ("eager", "a fault")
 
 
 def test_a_first_model_that_cannot_fit_is_refused_before_it_is_read(demo, monkeypatch):
