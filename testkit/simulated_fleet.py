@@ -74,23 +74,14 @@ def simulate(clients, seconds=60, seed=0, spread=0.5, slice_seconds=0):
         assert not client.joins or scheduler.admission.admit(client, needs_of(client), now)
     asks = sorted((chance.uniform(0, spread), next(ties), client) for client in clients)
     chunks, busy = Counter(), Counter()
-    waiting_slice, slices, has_its_turn = Slice(print, slice_seconds, now), 0, True
+    load, slices, has_its_turn = Slice(print, slice_seconds), 0, True
     while now < seconds:
         while asks and asks[0][0] <= now:
             at, _, client = heapq.heappop(asks)
             assert scheduler.admission.claim(client, at)
             scheduler.add(Job(client, None, client.engine, 3, 20, at, client.deadline(at)))
-        if (
-            slice_seconds
-            and has_its_turn
-            and waiting_slice.may_run(scheduler.slack_seconds(now), now)
-        ):
-            now += slice_seconds
-            waiting_slice, slices, has_its_turn = (
-                Slice(print, slice_seconds, now),
-                slices + 1,
-                False,
-            )
+        if slice_seconds and has_its_turn and load.fits(scheduler.slack_seconds(now)):
+            now, slices, has_its_turn = now + slice_seconds, slices + 1, False
             continue
         has_its_turn = True
         batch, refused = scheduler.take(now), scheduler.turn_away(now)

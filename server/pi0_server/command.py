@@ -11,7 +11,6 @@ import uvloop
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
-from pi0_model.errors import SetupError
 from pi0_server.access.access import read_access
 from pi0_server.monitoring import logs
 from pi0_server.policies.loader import Loader
@@ -65,24 +64,13 @@ def _new_loader(settings: Settings) -> Loader:
 
 
 def _check(settings: Settings) -> None:
-    """A checkpoint that fails does not hide what is wrong with the others."""
+    from pi0_server.catalog.check import check_policies
     from pi0_server.policies.report import check_checkpoint
 
-    if not settings.policies:
-        return print(check_checkpoint(settings))
-    problems = []
-    for name, entry in read_entries(settings).items():
-        titles = (
-            f"the policy {name!r}",
-            f"the canary of {name!r} ({100 * entry.share:g}% of robots)",
-        )
-        for title, source in zip(titles, entry.sources, strict=False):
-            try:
-                print(f"== {title} ==\n\n{check_checkpoint(source.located())}\n", flush=True)
-            except Exception as error:
-                problems.append(f"{title}: {logs.describe_error(error)}")
-    if problems:
-        raise SetupError("; ".join(problems))
+    if settings.policies:
+        check_policies(read_entries(settings))
+    else:
+        print(check_checkpoint(settings).text)
 
 
 def _exit(status: int, message: str | None = None) -> NoReturn:

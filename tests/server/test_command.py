@@ -6,6 +6,10 @@ import subprocess
 import pytest
 
 from pi0_client import PolicyClient
+from pi0_model.errors import SetupError
+from pi0_server.catalog.check import check_policies
+from pi0_server.catalog.file import read_policies
+from pi0_server.policies.settings import PolicySettings
 from testkit import reference
 from testkit.policies_file import with_canary
 from testkit.server_process import COMMAND, ServerProcess
@@ -68,6 +72,16 @@ def test_check_covers_every_policy_and_canary(policies):
     titles = re.findall("== (.*) ==", result.stdout)
     assert titles == ["the policy 'reach'", "the canary of 'reach' (10% of robots)"]
     assert_one_message(result, f"the policy 'fold': the checkpoint '{policies.path.parent}/absent'")
+
+
+def test_check_flags_a_canary_that_would_get_no_robots(policies):
+    policies.path.with_name("faster.json").write_text('{"control_hz": 90}')
+    canary = {"checkpoint": "demo", "recipe": "faster.json", "share": 0.1}
+    entries = read_policies(
+        policies.write(reach={"checkpoint": "demo", "canary": canary}), PolicySettings()
+    )
+    with pytest.raises(SetupError, match="differs from that policy in control_hz"):
+        check_policies(entries)
 
 
 def test_version():

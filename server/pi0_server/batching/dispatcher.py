@@ -1,13 +1,14 @@
 """Between the event loop and the engine's thread: one batch or slice at a time, back to back."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import logging
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Executor
 from typing import NamedTuple
 
 from pi0_model.engine.interface import Result, Runner, StageTimes
@@ -56,7 +57,9 @@ _Batch = list[Job[_Request]]
 class Dispatcher:
     """Call it from the event loop. The engine's thread takes each batch from the queue itself."""
 
-    def __init__(self, engine_thread: Executor, on_busy: Callable[[float], None]) -> None:
+    def __init__(
+        self, engine_thread: concurrent.futures.Executor, on_busy: Callable[[float], None]
+    ) -> None:
         self._on_busy = on_busy  # given the device's seconds for each batch
         self._engine_thread = engine_thread
         self._loop = asyncio.get_running_loop()
@@ -122,16 +125,26 @@ class Dispatcher:
             self._scheduler.remove(robot)
             self._admission.leave(robot)
 
-    def run_in_slack(self, work: Callable[[], None], seconds: float) -> None:
-        """From any other thread. It blocks until the engine's thread has had `seconds` to spare."""
-        waiting = Slice(work, seconds, time.monotonic())
+    def run_in_slack(self, work: Callable[[], None], seconds: float, timeout: float) -> bool:
+        """From any other thread. Run `work` once the engine's thread has `seconds` to spare.
+
+        Return False, with nothing run, if the robots have left no such gap within `timeout`.
+        """
+        waiting = Slice(work, seconds)
         with self._queue_lock:
             if self._is_closed:
                 raise RuntimeError("the server is stopping")
             self._slices.append(waiting)
             self._slice_offered.set()
         self._wake_engine()
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            waiting.outcome.exception(timeout)
+        with self._queue_lock:
+            if waiting in self._slices:
+                self._slices.remove(waiting)
+                return False
         waiting.outcome.result()
+        return True
 
     def close(self) -> None:
         """Let go of the threads that wait for a slice."""
@@ -153,18 +166,21 @@ class Dispatcher:
 
     def _work(self) -> None:
         """On the engine's thread, until nothing in the queue may run."""
-        while work := self._take_work():
-            if isinstance(work, Slice):
-                self._run_slice(work)
-            elif not self._run_batch(work):
-                return  # still counted as awake, so nothing runs again
+        try:
+            while work := self._take_work():
+                if isinstance(work, Slice):
+                    self._run_slice(work)
+                else:
+                    self._run_batch(work)
+        except Exception as error:  # it still counts as awake, so nothing runs again
+            self._loop.call_soon_threadsafe(self._fail, error)
 
     def _take_work(self) -> _Batch | Slice:
         on_loop, scheduler = self._loop.call_soon_threadsafe, self._scheduler
         with self._queue_lock:
             now = time.monotonic()
             slices, work = self._slices, _Batch()
-            slice_may_run = slices and slices[0].may_run(scheduler.slack_seconds(now), now)
+            slice_may_run = slices and slices[0].fits(scheduler.slack_seconds(now))
             if not (slice_may_run and now < self._slices_first_until):
                 work = scheduler.take(now)
             if turned_away := scheduler.turn_away(now):
@@ -185,8 +201,8 @@ class Dispatcher:
         if time.monotonic() < self._slices_first_until:
             self._slice_offered.wait(_NEXT_SLICE_SECONDS)
 
-    def _run_batch(self, batch: _Batch) -> bool:
-        """Return whether the device still works."""
+    def _run_batch(self, batch: _Batch) -> None:
+        """Raises if the device no longer works."""
         on_loop, engine = self._loop.call_soon_threadsafe, batch[0].engine
         started, result = time.monotonic(), None
         on_loop(self._watch_batch, started, self._scheduler.seconds_for(batch))
@@ -198,12 +214,7 @@ class Dispatcher:
         ended = time.monotonic()
         self._slices_first_until = ended + max(ended - started, _NEXT_SLICE_SECONDS)
         if result is None:
-            try:
-                engine.check_device()
-            except Exception as error:
-                on_loop(self._fail, error)
-                return False
-        return True
+            engine.check_device()
 
     def _watch(self, started: float, cost: float, hang_seconds: float) -> None:
         self._overdue_at = started + 1.5 * cost + 0.05

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 
+from pi0_model.recipe import Recipe
 from pi0_proto import policy_pb2 as pb
 from pi0_server.catalog.file import Entry, Source
 from pi0_server.monitoring.policies import PolicyMetrics
@@ -15,7 +16,8 @@ from pi0_server.policies.version import Role, Version
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 3.0  # an unused old version waits this long for a robot that is on its way
-_JOINT_FIELDS = ("state_dim", "action_dim", "state_names", "action_names", "raw_units")
+_MUST_MATCH = ("state_dim", "action_dim", "raw_units")
+_MUST_MATCH_IF_KNOWN = ("state_names", "action_names", "control_hz")
 _LONGEST_LIST = 500  # characters; a gRPC status must stay small
 
 
@@ -33,14 +35,16 @@ def is_in_share(policy: str, robot: str, share: float) -> bool:
     return bool(robot) and int.from_bytes(digest[:8], "big") < share * 2**64
 
 
-def differing_joints(one: pb.DescribeResponse, other: pb.DescribeResponse) -> list[str]:
-    """The fields by which one vector would mean two things. Names may be unknown on either side."""
-    pairs = {field: (getattr(one, field), getattr(other, field)) for field in _JOINT_FIELDS}
-    return [
-        field
-        for field, (ours, theirs) in pairs.items()
-        if ours != theirs and (not field.endswith("_names") or (ours and theirs))
-    ]
+def canary_problem(name: str, current: Recipe, canary: Recipe) -> str | None:
+    """Why it must get no robots: they could not tell that its values mean something else."""
+    known = [f for f in _MUST_MATCH_IF_KNOWN if getattr(current, f) and getattr(canary, f)]
+    fields = [f for f in (*_MUST_MATCH, *known) if getattr(current, f) != getattr(canary, f)]
+    if not fields:
+        return None
+    return (
+        f"the canary of {name!r} gets no robots, since it differs from that policy in "
+        f"{' and '.join(fields)}; serve it under a name of its own"
+    )
 
 
 class Catalog:
@@ -79,8 +83,7 @@ class Catalog:
     def update(self, now: float, newly_loaded: Mapping[Source, Policy] = {}) -> list[str]:
         """Serve what is wanted. Where that is not loaded, what was served stays.
 
-        Return a problem for each canary that gets no robots, since they could not tell that its
-        joints are not their policy's.
+        Return the problem of each canary that gets no robots.
         """
         problems = []
         loaded, active = self.loaded | dict(newly_loaded), dict[tuple[str, Role], Version]()
@@ -92,14 +95,10 @@ class Catalog:
             if canary and canary is not current:
                 active[name, "canary"] = canary
                 canary.share = entry.share if entry.canary in loaded else canary.share
-                if fields := differing_joints(
-                    current.policy.description, canary.policy.description
-                ):
+                recipes = current.policy.transforms.recipe, canary.policy.transforms.recipe
+                if problem := canary_problem(name, *recipes):
                     canary.share = 0
-                    problems.append(
-                        f"the canary of {name!r} gets no robots, since it differs from that "
-                        f"policy in {' and '.join(fields)}; serve it under a name of its own"
-                    )
+                    problems.append(problem)
         for (name, role), version in active.items():
             if self._active.get((name, role)) is not version:
                 log.info("the %s checkpoint is %s", role, version)
@@ -127,8 +126,8 @@ class Catalog:
             and name in ("", version.name)
             and now < version.expires_at
         ]
-        if kept:
-            return max(kept, key=lambda version: version.expires_at)
+        if kept:  # several, if only how they run differs, as for a canary in another dtype
+            return max(kept, key=lambda v: (v is self.assigned(v.name, choice.robot), v.expires_at))
         if not name and self._only_name is not None:
             name = self._only_name
         if version := self.assigned(name, choice.robot):

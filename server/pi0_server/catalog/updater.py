@@ -1,6 +1,7 @@
 """Makes what is served follow the policies file, while robots keep moving."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -9,6 +10,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from pi0_model.engine.interface import InSlice
 from pi0_model.errors import SetupError
 from pi0_server.batching.dispatcher import Dispatcher
 from pi0_server.catalog.catalog import Catalog
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 RETRY_SECONDS = (10.0, 600.0)  # from the first failed load to the longest wait
+GAP_SECONDS = 1.0  # how long a slice waits for slack, before it makes way for another
+GAP_TRIES = (10, 300)  # after these many such waits, a load logs a warning, and then fails
 
 ReadPolicies = Callable[[], dict[str, Entry]]
 
@@ -55,7 +59,9 @@ class Updater:
         while due := self._due():
             source, name = due
             try:
-                policy = await self._load(name, engine_thread, partial(self._start_at_once, source))
+                policy = await self._load(source, name, engine_thread, in_slice=None)
+            except DeviceLostError:
+                raise
             except Exception as error:
                 if any(source == entry.current for entry in self._catalog.wanted.values()):
                     if not name:
@@ -68,7 +74,7 @@ class Updater:
 
     def jobs(self, read: ReadPolicies) -> list[Coroutine[None, None, None]]:
         """To run side by side, so that a slow load holds up no rollback and no freeing."""
-        return [self._watch(read), self._load_missing(), self._free_unused()]
+        return [self._watch(read), self._load_missing(), self._free_unused(), self._end_expired()]
 
     async def _watch(self, read: ReadPolicies) -> None:
         """A change counts once it has been read twice, since an editor may write in parts."""
@@ -106,16 +112,8 @@ class Updater:
                 await asyncio.sleep(POLL_SECONDS / 5)
 
     async def _load_beside_robots(self, source: Source, name: str, thread: Executor) -> None:
-        def in_slice(work: Callable[[], None], seconds: float) -> None:
-            if not self._catalog.wants(source):
-                raise _NoLongerWanted
-            self._dispatcher.run_in_slack(work, seconds)
-
-        def start() -> Policy:
-            return self._loader.start(source.located(), in_slice)
-
         try:
-            policy = await self._load(name, thread, start)
+            policy = await self._load(source, name, thread, partial(self._slice_of_load, source))
         except DeviceLostError:
             raise
         except _NoLongerWanted:
@@ -127,10 +125,32 @@ class Updater:
             if source not in self._catalog.loaded:  # the file has changed again
                 await self._stop(policy)
 
-    def _start_at_once(self, source: Source) -> Policy:
-        return self._loader.start(source.located())
+    def _slice_of_load(self, source: Source, work: Callable[[], None], seconds: float) -> None:
+        """An update waits, or fails, rather than make a robot late."""
+        for tries in itertools.count(1):
+            if not self._catalog.wants(source):
+                raise _NoLongerWanted
+            if self._dispatcher.run_in_slack(work, seconds, GAP_SECONDS):
+                return
+            problem = (
+                f"its next step needs the device for {1e3 * seconds:.0f} ms, and the robots have "
+                f"left no such gap in {tries * GAP_SECONDS:g} s (pause a few, or add a replica)"
+            )
+            if tries == GAP_TRIES[0]:
+                log.warning("an update is waiting: %s", problem)
+            elif tries == GAP_TRIES[1]:  # a new try also forgets an estimate that was too long
+                raise SetupError(problem)
 
-    async def _load(self, name: str, thread: Executor, start: Callable[[], Policy]) -> Policy:
+    def _slice_of_stop(self, work: Callable[[], None], seconds: float) -> None:
+        while not self._dispatcher.run_in_slack(work, seconds, GAP_SECONDS):
+            pass
+
+    async def _load(
+        self, source: Source, name: str, thread: Executor, in_slice: InSlice | None
+    ) -> Policy:
+        def start() -> Policy:
+            return self._loader.start(source.located(), in_slice)
+
         if name:
             log.info("loading a checkpoint for %r", name)
         with self._metrics.loading.track_inprogress():
@@ -140,15 +160,19 @@ class Updater:
 
     async def _free_unused(self) -> None:
         while True:
-            self._review_streams()
             unused = self._catalog.remove_unused(time.monotonic())
             while unused:
                 await self._stop(unused.pop())
                 self._retry_after(0)  # a load may have failed for lack of this memory
             await asyncio.sleep(POLL_SECONDS / 2)
 
+    async def _end_expired(self) -> None:
+        while True:
+            self._review_streams()
+            await asyncio.sleep(POLL_SECONDS / 2)
+
     async def _stop(self, policy: Policy) -> None:
-        await asyncio.to_thread(self._loader.stop, policy, self._dispatcher.run_in_slack)
+        await asyncio.to_thread(self._loader.stop, policy, self._slice_of_stop)
 
     def _due(self) -> tuple[Source, str] | None:
         for source, name in self._catalog.missing().items():

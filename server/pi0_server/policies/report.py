@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -19,7 +19,12 @@ from pi0_server.policies.settings import PolicySettings
 Row = tuple[str, str]
 
 
-def check_checkpoint(settings: PolicySettings) -> str:
+class Report(NamedTuple):
+    text: str
+    recipe: Recipe
+
+
+def check_checkpoint(settings: PolicySettings) -> Report:
     checkpoint = open_with(settings)
     # Reads and checks every tensor, but keeps none.
     model, fingerprint = checkpoint.load_model(torch.device("meta"), torch.float32)
@@ -39,11 +44,12 @@ def check_checkpoint(settings: PolicySettings) -> str:
         "Read from the files, or set by you": known,
         "Served from": files,
     }
-    return "\n\n".join(
+    text = "\n\n".join(
         "\n".join([title, *(f"  {name:<25} {text}" for name, text in rows)])
         for title, rows in sections.items()
         if rows
     )
+    return Report(text, recipe)
 
 
 def _sent(recipe: Recipe, ranges: NDArray[Any] | None) -> Iterator[Row]:

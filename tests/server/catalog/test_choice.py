@@ -13,16 +13,22 @@ from websockets.sync.client import connect
 
 from pi0_client.recording.reader import Exchange, read_recording
 from pi0_client.recording.recorder import Recorder
+from pi0_model.transforms.action_tokens import UNUSED
 from pi0_proto import policy_pb2 as pb
 from pi0_server.catalog.catalog import is_in_share
+from pi0_server.policies.policy import Policy
 from testkit import reference, wire
 from testkit.modelled import ModelledLoader
 from testkit.policies_file import loaded, with_canary
 from testkit.waiting import wait_until
 from tests.server.endpoints.test_openpi_port import Robot, observation_for
 
-FAST = reference.FAST[0]  # with random weights, only LeRobot's has actions to compare with
-MIXED = ("lerobot_pi0", "lerobot_pi05", "lerobot_pi0_lora", *reference.OPENPI[:2], FAST)
+MIXED = ("lerobot_pi0", "lerobot_pi05", "lerobot_pi0_lora", *reference.OPENPI[:2], *reference.FAST)
+LEROBOT_FAST, OPENPI_FAST = reference.FAST
+RECIPES = {
+    LEROBOT_FAST: {"zero_fill_short_chunks": True},
+    OPENPI_FAST: {"max_decoding_steps": 24},  # as many as its reference has
+}
 ODD_NAME = 'plié "à" 100%/{x}\\'
 
 
@@ -38,9 +44,22 @@ def refusal(call):
     return error.value.code(), error.value.details()
 
 
-def test_each_policy_of_a_mixed_file_gives_its_reference_actions_under_load(serve, policies):
+def test_each_policy_of_a_mixed_file_gives_its_reference_actions_under_load(
+    serve, policies, monkeypatch
+):
+    """openpi's π0-FAST has random weights, whose tokens spell no actions. It compares those."""
+    generated = []
+
+    def write(policy, chunk, observation, output, write=Policy.write):
+        recipe = policy.transforms.recipe
+        if recipe.policy == "pi0_fast" and not recipe.zero_fill_short_chunks:
+            generated.append(output[output != UNUSED].tolist())
+        else:
+            write(policy, chunk, observation, output)
+
+    monkeypatch.setattr(Policy, "write", write)
     for name in MIXED:
-        recipe = reference.AS_UPSTREAM | ({"zero_fill_short_chunks": True} if name == FAST else {})
+        recipe = reference.AS_UPSTREAM | RECIPES.get(name, {})
         policies.path.with_name(f"{name}.json").write_text(json.dumps(recipe))
     cases = {name: next(iter(reference.cases(name).values())) for name in MIXED}
     entries = {
@@ -59,8 +78,10 @@ def test_each_policy_of_a_mixed_file_gives_its_reference_actions_under_load(serv
             answers = list(threads.map(robot, 2 * MIXED))
         for name, responses in zip(2 * MIXED, answers, strict=True):
             for response in responses:
-                assert cases[name].error(wire.actions_of(response)) < 1e-4, name
                 assert response.chunk.policy_name == name
+                if name != OPENPI_FAST:
+                    assert cases[name].error(wire.actions_of(response)) < 1e-4, name
+        assert generated == [cases[OPENPI_FAST].ids] * 4
         for name in reference.OPENPI[:2]:
             with connect(f"{server.openpi_url}/{name}") as socket:
                 actions = Robot(socket).ask(observation_for(name))  # from the server's own noise

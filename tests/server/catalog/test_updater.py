@@ -2,19 +2,25 @@
 
 import gc
 import json
+import threading
 import weakref
 from functools import partial
+from unittest.mock import Mock
 
 import grpc
 import pytest
 
 from pi0_model.checkpoint.load import open_checkpoint
+from pi0_model.engine.fallback import DeviceFaultError, Failures
+from pi0_model.engine.host import Host
 from pi0_model.errors import NotEnoughMemoryError, SetupError
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import OperatorServiceStub
 from pi0_server.access.access import Access
+from pi0_server.batching.scheduler import Scheduler
 from pi0_server.catalog import catalog, updater
 from pi0_server.monitoring.policies import FREED_CHECKPOINTS
+from pi0_server.policies import loading
 from pi0_server.policies.loader import DeviceLostError
 from pi0_server.policies.loading import CheckpointLoader
 from testkit import reference, wire
@@ -147,6 +153,21 @@ def test_a_canary_with_other_joints_gets_no_robots(serve, policies):
         assert not problems(server)
 
 
+def test_a_canary_that_only_runs_differently_gets_just_its_share(live, policies):
+    """Both have one fingerprint, so that alone cannot tell the server which a robot asks for."""
+
+    def robots_by_role():
+        with wire.open_stream(live.address) as one, wire.open_stream(live.address) as other:
+            one.ask(joining(robot="arm-8", fingerprint="v1"))  # in the share
+            other.ask(joining(robot="arm-0", fingerprint="v1"))
+            return {version.role: version.robots for version in live._catalog.versions}
+
+    canary = {"checkpoint": "v1", "dtype": "bfloat16", "share": 0.25}
+    policies.write(fold={"checkpoint": "v1", "canary": canary})
+    wait_for(live, "fold v1 current", "fold v1 canary")
+    assert robots_by_role() == {"current": 1, "canary": 1}
+
+
 def test_a_failed_load_is_tried_again(live, policies, loader, monkeypatch):
     monkeypatch.setattr(updater, "RETRY_SECONDS", (0.02, 0.1))
     loader.failure = SetupError("its files are still being copied")
@@ -192,11 +213,55 @@ def test_a_slow_load_holds_up_no_rollback_and_ends_when_it_is_not_wanted(live, p
     assert loader.started == ["v1", "v2"] and not problems(live)
 
 
-def test_loading_ends_although_robots_leave_no_slack(live, policies):
+def test_a_load_that_finds_no_gap_says_so_and_goes_on_when_there_is_one(
+    live, policies, monkeypatch, caplog
+):
+    monkeypatch.setattr(updater, "GAP_SECONDS", 0.01)
+    monkeypatch.setattr(updater, "GAP_TRIES", (2, 5))
+    monkeypatch.setattr(updater, "RETRY_SECONDS", (0.02, 0.1))
     with wire.open_stream(live.address) as stream:
         assert stream.ask(joining(rate=0.01, deadline_ms=5)).HasField("joined")
         policies.write(fold="v1", pick="p1")
-        wait_for(live, "fold v1 current", "pick p1 current")
+        wait_until(lambda: problems(live))
+        assert "needs the device for 20 ms" in problems(live)[0]
+        assert "an update is waiting" in caplog.text
+    wait_for(live, "fold v1 current", "pick p1 current")
+
+
+def test_old_streams_expire_while_freeing_waits(serve, policies, loader):
+    stopping, may_stop = threading.Event(), threading.Event()
+    loader.stop = lambda *_: (stopping.set(), may_stop.wait(60))
+    policies.write(fold="v1", pick="p1")
+    with serve(policies=policies.path, loader=loader, keep_old_seconds=0.2) as server:
+        policies.write(fold="v1")
+        assert stopping.wait(60)
+        with wire.open_stream(server.address) as stream:
+            stream.ask(joining())
+            policies.write(fold="v2")
+            wait_until(lambda: wire.metric(server, "pi0_streams_expired_total"), 20)
+        may_stop.set()
+
+
+def test_a_fault_in_scheduling_stops_the_server_instead_of_hanging_it(live, case, monkeypatch):
+    monkeypatch.setattr(Scheduler, "take", Mock(side_effect=KeyError("a bug")))
+    with wire.open_stream(live.address) as stream:
+        stream.send(wire.request_for(case))
+        wait_until(live.task.done)
+    assert isinstance(live.task.exception(), KeyError)
+
+
+def test_a_canary_that_breaks_the_device_stops_the_start(serve, policies, monkeypatch):
+    def start(host, *arguments, start=Host.start, **options):
+        if host.weight_bytes():  # with no path to blame, so a restart would not help
+            raise DeviceFaultError(Failures(first_error="an ECC error"))
+        return start(host, *arguments, **options)
+
+    monkeypatch.setattr(Host, "start", start)
+    monkeypatch.setattr(loading, "restart", Mock(side_effect=AssertionError))
+    canary = {"checkpoint": "demo", "num_steps": 2, "share": 0.1}
+    policies.write(reach={"checkpoint": "demo", "canary": canary})
+    with pytest.raises(DeviceLostError, match="an ECC error"), serve(policies=policies.path):
+        pass
 
 
 def test_at_the_start_only_a_canary_may_fail(serve, policies, loader):
