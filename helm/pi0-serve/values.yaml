@@ -4,7 +4,8 @@
 
 # One policy: a Hub id, a gs:// URL, demo, or a path on a volume. A change replaces the pods.
 checkpoint: ""
-# The name that robots may ask for it by.
+# The name that robots may ask for it by; the release's if empty. It also tells them that a new
+# checkpoint is an update of the same policy.
 policyName: ""
 # The openpi config that it was trained with.
 config: ""

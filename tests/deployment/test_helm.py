@@ -174,6 +174,7 @@ def test_a_checkpoint_is_enough_and_the_token_survives_an_upgrade(cluster):
     )
     (container,) = pod["spec"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+    assert "--policy-name=arms" in container["args"]
     assert f"-t {container['image']} " in (CHART.parents[1] / "docker/Dockerfile").read_text()
 
     cluster.helm("upgrade", "arms", {"checkpoint": 'gs://runs/"a": $(HOME)', "replicas": 3})

@@ -62,11 +62,9 @@ spec:
           args:
             {{- if $v.checkpoint }}
             - {{ include "pi0.argument" (printf "--checkpoint=%s" $v.checkpoint) }}
+            - {{ include "pi0.argument" (printf "--policy-name=%s" (include "pi0.text" ($v.policyName | default .Release.Name))) }}
             {{- else }}
             - --policies=/etc/pi0/policies/policies.json
-            {{- end }}
-            {{- with $v.policyName }}
-            - {{ include "pi0.argument" (printf "--policy-name=%s" (include "pi0.text" .)) }}
             {{- end }}
             {{- with $v.config }}
             - {{ include "pi0.argument" (printf "--config=%s" .) }}
