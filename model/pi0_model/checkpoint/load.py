@@ -12,6 +12,7 @@ from pi0_model.checkpoint.fingerprint import fingerprint
 from pi0_model.checkpoint.layout import infer_sizes
 from pi0_model.checkpoint.lerobot import peft
 from pi0_model.checkpoint.lerobot import reader as lerobot
+from pi0_model.checkpoint.norm_stats import require_same_as_recipe
 from pi0_model.checkpoint.openpi import reader as openpi
 from pi0_model.checkpoint.sources import locate as sources
 from pi0_model.checkpoint.sources.tokenizers import find_action_tokenizer, find_tokenizer
@@ -90,6 +91,8 @@ def open_checkpoint(
     else:
         stored = saved.read(folder, draft)
     recipe = stored.recipe
+    if statistics and draft.gives_statistics:
+        require_same_as_recipe(statistics, draft, recipe)
     sizes = infer_sizes(recipe.policy, stored.tensors, recipe.vision_heads, stored.pruned)
     _check_recipe_fits(recipe, sizes)
 
@@ -125,8 +128,6 @@ def _refuse_unused_options(
             f"--norm-stats would not be used, since raw_units is {draft.origins['raw_units']}. "
             "Take that out to get actions in the robot's units"
         )
-    if statistics and draft.gives_statistics:
-        raise SetupError("--norm-stats would not be used, since the recipe has its own statistics")
     if base and not peft.is_adapter(folder):
         raise SetupError(f"--base-checkpoint is for PEFT adapters; {folder} is none")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pi0_model.errors import SetupError
-from pi0_model.recipe import Statistics, Vector
+from pi0_model.recipe import Recipe, Statistics, Vector
 from pi0_model.recipe.draft import Draft
 from pi0_model.typed_json import convert, read_object
 
@@ -51,6 +51,21 @@ def choose(place: Path, asset: str | None) -> Path:
 
 def read(file: Path, draft: Draft) -> dict[str, dict[str, Vector]]:
     """For the state and the action, where the recipe needs them and does not give its own."""
+    return _read(file, draft, [p for p in OPENPI_KEYS if not draft.overridden(f"{p}_statistics")])
+
+
+def require_same_as_recipe(place: Path, draft: Draft, recipe: Recipe) -> None:
+    """The recipe's own statistics win, and whoever passes others expects other actions."""
+    for part, vectors in _read(choose(place, None), draft, OPENPI_KEYS).items():
+        for name, given in vectors.items():
+            own = getattr(getattr(recipe, f"{part}_statistics"), name, None)
+            if own is not None and tuple(given[: len(own)]) != tuple(own):
+                raise SetupError(
+                    f"--norm-stats would not be used, since the recipe has other {part} statistics"
+                )
+
+
+def _read(file: Path, draft: Draft, parts: Collection[str]) -> dict[str, dict[str, Vector]]:
     document = read_object(file)
     # A LeRobot dataset's statistics are not those of openpi's transforms of that data.
     is_openpi = "norm_stats" in document or draft.get("normalization_style") == "openpi"
@@ -59,9 +74,7 @@ def read(file: Path, draft: Draft) -> dict[str, dict[str, Vector]]:
         document = convert(document["norm_stats"], dict[str, Any], f"{file}: norm_stats")
     found = {}
     for part, key in (OPENPI_KEYS if is_openpi else LEROBOT_KEYS).items():
-        if draft.overridden(f"{part}_statistics"):
-            continue
-        if key not in document and not is_normalized(draft, part):
+        if part not in parts or (key not in document and not is_normalized(draft, part)):
             continue
         require_key(document, key, file)
         stored = convert(document[key], dict[str, Any], f"{file}: {key}")

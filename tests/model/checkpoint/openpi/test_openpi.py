@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -272,6 +272,12 @@ def test_statistics_are_found_or_asked_for(editable, tmp_path):
     with pytest.raises(SetupError, match=r"no norm_stats\.json.*--norm-stats"):
         copy.open()
     assert copy.open(norm_stats=moved).recipe == expected
+
+    own = {key: asdict(expected)[key] for key in ("state_statistics", "action_statistics")}
+    copy.write_recipe(**own)
+    assert copy.open(norm_stats=moved).recipe == expected, "the recipe and the file agree"
+    with pytest.raises(SetupError, match="the recipe has other state statistics"):
+        copy.open(norm_stats=reference.checkpoint(DROID) / "assets")
 
 
 def test_null_quantiles_are_never_used_and_the_mode_can_be_set(editable):
