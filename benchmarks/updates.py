@@ -41,11 +41,10 @@ def update_under_load(title: str, command: tuple[str, ...], robots_each: int) ->
                 file.write(**wanted)
                 fleet.work_until(partial(_has_updated, server, before, wanted))
                 seconds.append(time.monotonic() - started)
-                while len(loaded(server.http)) > len(wanted):  # one that did not fit tries again
+                while len(loaded(server.http)) > len(wanted):
                     for robot in folding:
                         robot.reset()
-                    ends = time.monotonic() + EPISODE_SECONDS
-                    fleet.work_until(lambda ends=ends: time.monotonic() > ends)
+                    fleet.work_for(EPISODE_SECONDS)
                 resident_mib.append(server.status("VmRSS") / 1024)
             refused = wire.metric(server, "pi0_robots_refused_total")
             counts = [robot.controller.statistics for robot in fleet.robots]
@@ -67,6 +66,36 @@ def _has_updated(server: ServerProcess, before: set, wanted: dict) -> bool:
     current = {each for each in loaded(server.http) if each[2] == "current"}
     changed = {name for name, *_ in current - before}
     return "fold" in changed and {name for name, *_ in current} == wanted.keys()
+
+
+def update_when_full(robots: int = 24) -> None:
+    """As many robots as one checkpoint can take. Each starts its next episode in turn."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = PoliciesFile(Path(scratch, "policies.json"))
+        flags, command = ("--policies", file.write(fold="v1")), modelled.command("h100", still=True)
+        with (
+            ServerProcess(*flags, command=command) as server,
+            WorkingRobots(server.address, HZ) as fleet,
+        ):
+            fleet.add("fold", robots)
+            fleet.work_until(fleet.all_have_chunks)
+            file.write(fold="v2")
+            fleet.work_until(lambda: len(loaded(server.http)) == 2)
+            started, most_waiting = time.monotonic(), 0
+            for robot in fleet.robots:
+                robot.reset()
+                fleet.work_for(EPISODE_SECONDS / 8)
+                waiting = sum(not each.controller.statistics.address for each in fleet.robots)
+                most_waiting = max(most_waiting, waiting)
+            fleet.work_until(fleet.all_have_chunks)
+            seconds = time.monotonic() - started
+            counts = [robot.controller.statistics for robot in fleet.robots]
+    print(
+        f"a full server, {robots} robots: "
+        f"{sum(robot.episodes == [{'v1'}, {'v2'}] for robot in fleet.robots)} moved at their first "
+        f"reset(), within {seconds:.0f} s; at most {most_waiting} waited at once; "
+        f"{sum(c.starved_ticks for c in counts)} of {sum(c.ticks for c in counts)} ticks starved"
+    )
 
 
 def canary(robots: int = 200) -> None:
@@ -113,6 +142,7 @@ if __name__ == "__main__":
     parts = {
         "modelled": partial(update_under_load, "modelled", modelled.command("h100", still=True), 6),
         "demo": partial(update_under_load, "demo", COMMAND, 2),
+        "full": update_when_full,
         "canary": canary,
     }
     for name in sys.argv[1:] or parts:

@@ -87,5 +87,9 @@ class WorkingRobots(contextlib.ExitStack):
                 time.sleep(max(next_tick - time.monotonic(), 0))
         done.result()
 
+    def work_for(self, seconds):
+        ends = time.monotonic() + seconds
+        self.work_until(lambda: time.monotonic() > ends)
+
     def all_have_chunks(self):
         return all(robot.episodes[-1] for robot in self.robots)

@@ -1,6 +1,7 @@
 """The policies file: a JSON object from each policy's name to its settings."""
 
 import hashlib
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -58,9 +59,8 @@ class Entry(NamedTuple):
 
 def read_policies(file: Path, flags: PolicySettings) -> dict[str, Entry]:
     """`flags` gives the defaults. Raises SetupError."""
-    file = (
-        file.expanduser().absolute()
-    )  # not resolved: a ConfigMap's link leads to a passing folder
+    # Not resolved, since a ConfigMap's link leads to a folder that its next change deletes.
+    file = file.expanduser().absolute()
     document = read_object(file)
     if not 0 < len(document) <= MOST_POLICIES:
         raise SetupError(f"{file} must have 1 to {MOST_POLICIES} policies, not {len(document)}")
@@ -98,9 +98,14 @@ def _read_entry(document: Any, defaults: dict[str, Any], folder: Path, where: st
 
 def _read_settings(document: Any, other_key: str, where: str) -> tuple[dict[str, Any], Any]:
     """Return the settings, and the value of the one other key that may be among them."""
+    if isinstance(document, str):
+        example = json.dumps({"checkpoint": document[:200]}, ensure_ascii=False)
+        raise SetupError(f"{where} must be an object, such as {example}")
     values: dict[str, Any] = dict(convert(document, dict[str, Any], where))
     if "device" in values:
         raise SetupError(f"{where}: all policies share one device; choose it with --device")
+    if "share" in values and other_key != "share":
+        raise SetupError(f"{where}: 'share' belongs inside its canary, beside that checkpoint")
     refuse_unknown(values, [*_KEYS, other_key], where)
     if "checkpoint" not in values:
         raise SetupError(f"{where} has no 'checkpoint'")
