@@ -84,7 +84,7 @@ class Server:
         engine_thread = ThreadPoolExecutor(1, "engine")
         dispatcher = Dispatcher(engine_thread, self._metrics.engine_seconds.inc)
         following = asyncio.create_task(self._service.follow_tokens())
-        tasks = [dispatcher.failure]
+        tasks = [dispatcher.watchdog.failure]
         try:
             loader = await asyncio.wrap_future(engine_thread.submit(new_loader))
             updater = Updater(

@@ -24,7 +24,7 @@ from pi0_client.commands.load import Report, most_robots
 from pi0_client.commands.relay import Faults, Relay
 from pi0_client.control import pace
 from pi0_client.link import connection, failover
-from pi0_server.batching import dispatcher
+from pi0_server.batching import watchdog
 from testkit import modelled
 from testkit.server_process import ServerProcess
 from testkit.waiting import wait_until
@@ -235,7 +235,7 @@ def test_a_new_replica_behind_one_name_gets_its_share(replica, arm, monkeypatch)
 
 
 def test_a_stuck_engine_loses_its_robots_and_then_its_life(replica, arm, monkeypatch):
-    monkeypatch.setattr(dispatcher, "HANG_SECONDS", 3)
+    monkeypatch.setattr(watchdog, "BATCH_HANG_SECONDS", 3)
     robot = arm(*(servers := [replica(), replica()]))
     robot.move(1)
     stuck, healthy = split(servers, robot)

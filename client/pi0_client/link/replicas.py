@@ -105,4 +105,4 @@ def all_failed(errors: Collection[PolicyError]) -> PolicyError:
     """One error for those of several replicas, of the kind that says the most."""
     found, telling = {type(error) for error in errors}, (ServerFull, Unauthorized, UnknownPolicy)
     kind = next((kind for kind in telling if kind in found), ServerUnavailable)
-    return kind("; ".join(sorted(map(str, errors))[:4]))
+    return kind("; ".join(sorted(set(map(str, errors)))[:4]))

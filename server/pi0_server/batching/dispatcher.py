@@ -15,16 +15,15 @@ from pi0_model.engine.interface import Result, Runner, StageTimes
 from pi0_model.errors import InferenceError
 from pi0_model.transforms import ModelInput
 from pi0_model.transforms.normalization import Floats
+from pi0_server.batching import watchdog
 from pi0_server.batching.capacity import Needs
 from pi0_server.batching.scheduler import Job, Scheduler
 from pi0_server.batching.slices import Slice
 
 log = logging.getLogger(__name__)
 
-HANG_SECONDS = 60.0  # this far past twenty times its cost, a batch will never end
 _PAINTING_LEAD = 0.004  # how long before a batch should end the next one's pixels are laid out
 _NEXT_SLICE_SECONDS = 0.002  # how long a loader gets to offer its next slice
-_SLICE_HANG_SECONDS = 600.0
 
 
 class Superseded(Exception):
@@ -63,9 +62,8 @@ class Dispatcher:
         self._on_busy = on_busy  # given the device's seconds for each batch
         self._engine_thread = engine_thread
         self._loop = asyncio.get_running_loop()
-        self.failure: asyncio.Future[None] = self._loop.create_future()  # of the device, for good
-        self._timers: list[asyncio.TimerHandle] = []
-        self._overdue_at = math.inf
+        self.watchdog = watchdog.Watchdog()
+        self._painting: asyncio.TimerHandle | None = None
         self._next_try: asyncio.TimerHandle | None = None
 
         # After a batch, slices may go ahead of waiting requests for as long as it took.
@@ -77,11 +75,6 @@ class Dispatcher:
         self._admission = self._scheduler.admission
         self._slices: deque[Slice] = deque()
         self._engine_is_awake = self._is_closed = False
-
-    @property
-    def is_stuck(self) -> bool:
-        """The running batch is so far past its cost that robots had better look elsewhere."""
-        return time.monotonic() > self._overdue_at
 
     @property
     def holds_time_back(self) -> bool:
@@ -173,7 +166,7 @@ class Dispatcher:
                 else:
                     self._run_batch(work)
         except Exception as error:  # it still counts as awake, so nothing runs again
-            self._loop.call_soon_threadsafe(self._fail, error)
+            self._loop.call_soon_threadsafe(self.watchdog.fail, error)
 
     def _take_work(self) -> _Batch | Slice:
         on_loop, scheduler = self._loop.call_soon_threadsafe, self._scheduler
@@ -195,9 +188,9 @@ class Dispatcher:
 
     def _run_slice(self, work: Slice) -> None:
         on_loop = self._loop.call_soon_threadsafe
-        on_loop(self._watch, time.monotonic(), work.seconds, _SLICE_HANG_SECONDS)
+        on_loop(self.watchdog.start, time.monotonic(), work.seconds, watchdog.SLICE_HANG_SECONDS)
         work.run()
-        on_loop(self._stop_watching)
+        on_loop(self.watchdog.stop)
         if time.monotonic() < self._slices_first_until:
             self._slice_offered.wait(_NEXT_SLICE_SECONDS)
 
@@ -205,7 +198,7 @@ class Dispatcher:
         """Raises if the device no longer works."""
         on_loop, engine = self._loop.call_soon_threadsafe, batch[0].engine
         started, result = time.monotonic(), None
-        on_loop(self._watch_batch, started, self._scheduler.seconds_for(batch))
+        on_loop(self._on_batch_started, started, self._scheduler.seconds_for(batch))
         try:
             result = engine.run([job.payload.item for job in batch])
         except Exception:
@@ -216,21 +209,10 @@ class Dispatcher:
         if result is None:
             engine.check_device()
 
-    def _watch(self, started: float, cost: float, hang_seconds: float) -> None:
-        self._overdue_at = started + 1.5 * cost + 0.05
-        hung = RuntimeError("the engine has hung")
-        self._timers = [self._loop.call_later(20 * cost + hang_seconds, self._fail, hung)]
-
-    def _watch_batch(self, started: float, cost: float) -> None:
-        self._watch(started, cost, HANG_SECONDS)
+    def _on_batch_started(self, started: float, cost: float) -> None:
+        self.watchdog.start(started, cost, watchdog.BATCH_HANG_SECONDS)
         if cost > _PAINTING_LEAD:
-            painting = self._loop.call_later(cost - _PAINTING_LEAD, self._paint_next_batch)
-            self._timers.append(painting)
-
-    def _stop_watching(self) -> None:
-        while self._timers:
-            self._timers.pop().cancel()
-        self._overdue_at = math.inf
+            self._painting = self._loop.call_later(cost - _PAINTING_LEAD, self._paint_next_batch)
 
     def _paint_next_batch(self) -> None:
         """Only a guess, so a more urgent request or a newer observation can still get ahead."""
@@ -242,7 +224,9 @@ class Dispatcher:
             self._loop.run_in_executor(None, batch[0].engine.prefetch, items)
 
     def _deliver(self, batch: _Batch, started: float, result: Result | None) -> None:
-        self._stop_watching()
+        self.watchdog.stop()
+        if self._painting:
+            self._painting.cancel()
         if result is not None:
             self._on_busy(sum(result.times) / 1e3)
         for row, job in enumerate(batch):
@@ -253,10 +237,6 @@ class Dispatcher:
                 outcome.set_exception(InferenceError("the engine failed; see the server's log"))
             else:
                 outcome.set_result(Outcome(result.actions[row], result.times, queue_ms, len(batch)))
-
-    def _fail(self, error: Exception) -> None:
-        if not self.failure.done():
-            self.failure.set_exception(error)
 
 
 def _refuse(jobs: _Batch, reason: type[Exception]) -> None:

@@ -70,15 +70,15 @@ class Catalog:
         """From any thread."""
         return any(source in entry.sources for entry in self.wanted.values())
 
-    def missing(self) -> dict[Source, str]:
-        """What is yet to be loaded, with its policy's name. A canary waits for its policy."""
-        loaded = self.loaded
-        return {
-            source: name
-            for name, entry in self.wanted.items()
-            for source in (entry.sources if (name, "current") in self._active else [entry.current])
-            if source not in loaded
-        }
+    def missing(self) -> dict[Source, list[str]]:
+        """What is yet to be loaded, with its policies' names. A canary waits for its policy."""
+        loaded, missing = self.loaded, dict[Source, list[str]]()
+        for name, entry in self.wanted.items():
+            sources = entry.sources if (name, "current") in self._active else [entry.current]
+            for source in dict.fromkeys(sources):
+                if source not in loaded:
+                    missing.setdefault(source, []).append(name)
+        return missing
 
     def update(self, now: float, newly_loaded: Mapping[Source, Policy] = {}) -> list[str]:
         """Serve what is wanted. Where that is not loaded, what was served stays.
@@ -94,7 +94,9 @@ class Catalog:
             canary = entry.canary and self._version_for(name, "canary", entry.canary, loaded)
             if canary and canary is not current:
                 active[name, "canary"] = canary
-                canary.share = entry.share if entry.canary in loaded else canary.share
+                # One that only stays until its successor has loaded gains no robots.
+                is_wanted = entry.canary in loaded
+                canary.share = entry.share if is_wanted else min(canary.share, entry.share)
                 recipes = current.policy.transforms.recipe, canary.policy.transforms.recipe
                 if problem := canary_problem(name, *recipes):
                     canary.share = 0

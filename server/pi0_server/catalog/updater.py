@@ -57,17 +57,17 @@ class Updater:
         """Only a canary may fail here. A replica that lacked a policy would pass for ready, and a
         rolling update would then stop those that have it."""
         while due := self._due():
-            source, name = due
+            source, names = due
             try:
-                policy = await self._load(source, name, engine_thread, in_slice=None)
+                policy = await self._load(source, names, engine_thread, in_slice=None)
             except DeviceLostError:
                 raise
             except Exception as error:
                 if any(source == entry.current for entry in self._catalog.wanted.values()):
-                    if not name:
+                    if not names:
                         raise
-                    raise SetupError(f"the policy {name!r}: {describe_error(error)}") from error
-                self._note_failure(source, name, error, retry_from=math.inf)
+                    raise SetupError(f"the policy {names}: {describe_error(error)}") from error
+                self._note_failure(source, names, error, retry_from=math.inf)
             else:
                 self._publish({source: policy})
         self._retry_after(RETRY_SECONDS[0])
@@ -111,15 +111,15 @@ class Updater:
             else:
                 await asyncio.sleep(POLL_SECONDS / 5)
 
-    async def _load_beside_robots(self, source: Source, name: str, thread: Executor) -> None:
+    async def _load_beside_robots(self, source: Source, names: str, thread: Executor) -> None:
         try:
-            policy = await self._load(source, name, thread, partial(self._slice_of_load, source))
+            policy = await self._load(source, names, thread, partial(self._slice_of_load, source))
         except DeviceLostError:
             raise
         except _NoLongerWanted:
-            log.info("stopped loading %r, since the file has changed again", name)
+            log.info("stopped loading %s, since the file has changed again", names)
         except Exception as error:
-            self._note_failure(source, name, error, retry_from=time.monotonic())
+            self._note_failure(source, names, error, retry_from=time.monotonic())
         else:
             self._publish({source: policy})
             if source not in self._catalog.loaded:  # the file has changed again
@@ -146,13 +146,13 @@ class Updater:
             pass
 
     async def _load(
-        self, source: Source, name: str, thread: Executor, in_slice: InSlice | None
+        self, source: Source, names: str, thread: Executor, in_slice: InSlice | None
     ) -> Policy:
         def start() -> Policy:
             return self._loader.start(source.located(), in_slice)
 
-        if name:
-            log.info("loading a checkpoint for %r", name)
+        if names:
+            log.info("loading a checkpoint for %s", names)
         with self._metrics.loading.track_inprogress():
             policy = await asyncio.wrap_future(thread.submit(start))
         self._metrics.loads["loaded"].inc()
@@ -175,15 +175,18 @@ class Updater:
         await asyncio.to_thread(self._loader.stop, policy, self._slice_of_stop)
 
     def _due(self) -> tuple[Source, str] | None:
-        for source, name in self._catalog.missing().items():
+        """The next source to load, and its policies' names as a message gives them."""
+        for source, names in self._catalog.missing().items():
             if source not in self._failures or self._failures[source].retry_at <= time.monotonic():
-                return source, name
+                return source, " and ".join(repr(name) for name in names if name)
         return None
 
-    def _note_failure(self, source: Source, name: str, error: Exception, retry_from: float) -> None:
+    def _note_failure(
+        self, source: Source, names: str, error: Exception, retry_from: float
+    ) -> None:
         earlier = self._failures.get(source)
         wait = min(2 * earlier.wait, RETRY_SECONDS[1]) if earlier else RETRY_SECONDS[0]
-        message = f"cannot load a checkpoint for {name!r}: {describe_error(error)}"
+        message = f"cannot load a checkpoint for {names}: {describe_error(error)}"
         log.error("%s; serving on as before, and trying again in %g s", message, wait)
         log.debug("the cause", exc_info=error)
         self._failures[source] = _Failure(message, wait, retry_from + wait)

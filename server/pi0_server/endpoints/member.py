@@ -45,6 +45,7 @@ class Member:
         self.version: Version | None = None  # its first join or observation decides
         self._canary_name: str | None = None  # None for a client that predates pb.Choice
         self._knows_it_is_outdated = self.has_left = False
+        self.eviction: EndStream | None = None  # how the stream ends, once it has had its answers
 
     @property
     def has_joined(self) -> bool:
@@ -85,7 +86,7 @@ class Member:
             name = join.name and read_robot_name(join.name)
         except ValueError as error:
             raise ObservationError(str(error)) from None
-        if dispatcher.is_stuck:
+        if dispatcher.watchdog.is_stuck:
             raise EndStream(StatusCode.UNAVAILABLE, "its engine is stuck")
         version, robot_id = self.version_for(request), join.robot_id[:_LONGEST_ID]
         if rate := join.requests_per_second:
@@ -119,6 +120,23 @@ class Member:
             notice=pb.NOTICE_DRAINING if is_older_client else pb.NOTICE_OUTDATED
         )
 
+    def check_expiry(self, now: float) -> None:
+        if (version := self.version) and now >= version.expires_at and not self.eviction:
+            details = f"the checkpoint {version} was replaced or removed, and its time has run out"
+            self._evict(StatusCode.FAILED_PRECONDITION, details, logging.WARNING)
+            self._pipeline.metrics.streams_expired.inc()
+
+    def give_up_old_place(self) -> None:
+        """The robot is between episodes, and has found no room on its new checkpoint.
+
+        Two checkpoints at once take more of the device than one. If every such robot kept its
+        place, none could move, and all would be stopped in mid-episode when their time ran out.
+        """
+        if (version := self.version) and version.role == "old" and not self.eviction:
+            details = f"it is full: this robot waits until enough others have left {version}"
+            self._evict(StatusCode.RESOURCE_EXHAUSTED, details, logging.INFO)
+            self._presence.is_replaced = True  # so it is not listed as cut off
+
     def count_episode(self, episode: pb.Episode) -> None:
         if not 0 < len(episode.id) <= _LONGEST_ID:
             raise ObservationError(f"an episode's id must have 1 to {_LONGEST_ID} characters")
@@ -150,6 +168,10 @@ class Member:
                 self._robot.log.write(logging.WARNING, "a robot was cut off")
             else:
                 self._robot.log.write(logging.INFO, "a robot left")
+
+    def _evict(self, code: StatusCode, details: str, log_level: int) -> None:
+        self.eviction = EndStream(code, details)
+        self._robot.log.write(log_level, f"ending a stream: {details}")
 
 
 def needs_of(

@@ -56,7 +56,6 @@ class RobotStream:
         self._draining = False
         self._roster, self.presence = roster, Presence(caller.name, caller.peer, time.monotonic())
         self.member = Member(pipeline, catalog, roster, self._robot, self.presence)
-        self._expiry: EndStream | None = None
         self._recorder, self._streams = recorder, streams
         self._holds = 0  # how many have begun while this stream was open
         self._unanswered_until_resumed: list[int] = []  # the requests' ids
@@ -114,32 +113,13 @@ class RobotStream:
             self._outgoing.put_nowait(EndStream(grpc.StatusCode.UNAVAILABLE, "it is shutting down"))
 
     def review(self, now: float) -> None:
-        """Tell the robot of an update, and end the stream if its version's time has run out."""
+        """Tell the robot of an update, and end the stream if it has lost its version."""
         if notice := self.member.notice_of_update():
             self._outgoing.put_nowait(notice)
-        version = self.member.version
-        if version and now >= version.expires_at and not self._expiry:
-            details = f"the checkpoint {version} was replaced or removed, and its time has run out"
-            self._expiry = EndStream(grpc.StatusCode.FAILED_PRECONDITION, details)
-            self._pipeline.metrics.streams_expired.inc()
-            self._robot.log.write(logging.WARNING, f"ending a stream: {details}")
-        if self._expiry and not self._answering and not self.member.has_left:
+        self.member.check_expiry(now)
+        if self.member.eviction and not self._answering and not self.member.has_left:
             self._leave()  # now, since a client that reads nothing must not keep the version
-            self._outgoing.put_nowait(self._expiry)
-
-    def give_up_old_place(self) -> None:
-        """Its robot is between episodes, and has found no room on its new checkpoint.
-
-        Two checkpoints at once take more of the device than one. If every such robot kept its
-        place, none could move, and all would be stopped in mid-episode when their time ran out.
-        """
-        version = self.member.version
-        if version and version.role == "old" and not self._expiry:
-            details = f"it is full: this robot waits until enough others have left {version}"
-            self._expiry = EndStream(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
-            self.presence.is_replaced = True  # so it is not listed as cut off
-            self._robot.log.write(logging.INFO, f"ending a stream: {details}")
-            self.review(time.monotonic())
+            self._outgoing.put_nowait(self.member.eviction)
 
     def pass_on_order(self) -> None:
         """An operator has just held or resumed this robot."""
@@ -171,7 +151,7 @@ class RobotStream:
         if message is None:
             return None
         arrived, may_read_on, request_id = time.monotonic(), asyncio.Event(), 0
-        if self._expiry:  # the stream's end is this message's answer
+        if self.member.eviction:  # the stream's end is this message's answer
             may_read_on.set()
             return may_read_on
         self._unanswered += 1
@@ -280,7 +260,8 @@ class RobotStream:
             robot_id = request.join.between_episodes and request.join.robot_id
             for stream in self._streams:
                 if stream.presence.id == robot_id:
-                    stream.give_up_old_place()
+                    stream.member.give_up_old_place()
+                    stream.review(time.monotonic())
             raise self.member.no_room("it is full: with one more robot, some would be late")
         if request.join.requests_per_second:
             self._pool = self._budget.for_robots
@@ -308,5 +289,5 @@ class RobotStream:
             self.drain()
 
     def _beat(self) -> None:
-        if self._outgoing.empty() and not self._pipeline.dispatcher.is_stuck:
+        if self._outgoing.empty() and not self._pipeline.dispatcher.watchdog.is_stuck:
             self._outgoing.put_nowait(pb.InferResponse(notice=pb.NOTICE_WORKING))

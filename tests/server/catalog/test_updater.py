@@ -88,7 +88,7 @@ def test_when_its_time_runs_out_a_stream_gets_its_answer_and_then_ends(
     with serve(policies=policies.path, loader=loader, keep_old_seconds=0) as server:
         with wire.open_stream(server.address) as stream:
             stream.send(asking(case, policy="fold"))
-            wait_until(lambda: server._service.available_pipeline().dispatcher._timers)
+            wait_until(lambda: server._service.available_pipeline().dispatcher.watchdog._hang)
             policies.write(pick="p1")
             assert stream.answer().chunk.fingerprint == "v1"
             code, details = refusal(stream.answer)
@@ -124,6 +124,7 @@ def test_promotion_rollback_and_a_new_name_load_nothing(live, policies, loader):
         ('{"fold": {"checkpoint": "v2@bad"}}', "for 'fold': there is no model"),
         ('{"fold": {"checkpoint": "v1"}, "pick": {"checkpoint": "p1@bad"}}', "for 'pick'"),
         (json.dumps({"fold": with_canary("v1", "v2@bad", 1)}), "for 'fold'"),
+        (json.dumps({n: {"checkpoint": "v2@bad"} for n in ("fold", "a")}), "for 'fold' and 'a'"),
     ],
 )
 def test_a_bad_update_changes_nothing_and_shows(live, policies, caplog, text, cause):
@@ -166,6 +167,14 @@ def test_a_canary_that_only_runs_differently_gets_just_its_share(live, policies)
     policies.write(fold={"checkpoint": "v1", "canary": canary})
     wait_for(live, "fold v1 current", "fold v1 canary")
     assert robots_by_role() == {"current": 1, "canary": 1}
+
+
+def test_a_canary_whose_successor_fails_still_takes_a_lower_share(live, policies):
+    policies.write(fold=with_canary("v1", "v2", 1))
+    wait_for(live, "fold v1 current", "fold v2 canary")
+    policies.write(fold=with_canary("v1", "v3@bad", 0))
+    wait_until(lambda: problems(live))
+    assert wire.describe(live.address, robot="arm").fingerprint == "v1"
 
 
 def test_a_failed_load_is_tried_again(live, policies, loader, monkeypatch):
