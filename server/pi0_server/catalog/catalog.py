@@ -120,7 +120,7 @@ class Catalog:
 
     def choose(self, choice: pb.Choice, now: float) -> Version:
         """The version with the choice's fingerprint if there is one, or else the robot's own."""
-        name = normalize_name(choice.policy)
+        name, robot = normalize_name(choice.policy), normalize_name(choice.robot)
         kept = [
             version
             for version in self._versions.values()
@@ -129,10 +129,10 @@ class Catalog:
             and now < version.expires_at
         ]
         if kept:  # several, if only how they run differs, as for a canary in another dtype
-            return max(kept, key=lambda v: (v is self.assigned(v.name, choice.robot), v.expires_at))
+            return max(kept, key=lambda v: (v is self.assigned(v.name, robot, now), v.expires_at))
         if not name and self._only_name is not None:
             name = self._only_name
-        if version := self.assigned(name, choice.robot):
+        if version := self.assigned(name, robot, now):
             return version
         if name in self.wanted or not self._names:
             raise NotLoaded(f"the policy {name[:80]!r} is not loaded yet")
@@ -143,10 +143,10 @@ class Catalog:
         problem = f"it has no policy {name[:80]!r}" if name else "no policy was named"
         raise UnknownPolicy(f"{problem}; choose one of {names}")
 
-    def assigned(self, name: str, robot: str) -> Version | None:
+    def assigned(self, name: str, robot: str, now: float) -> Version | None:
         """The version that this robot's next episode should use."""
         canary = self._active.get((name, "canary"))
-        if canary and is_in_share(name, normalize_name(robot), canary.share):
+        if canary and is_in_share(name, robot, canary.share) and not canary.passes_over(robot, now):
             return canary
         return self._active.get((name, "current"))
 

@@ -93,6 +93,8 @@ class Member:
             deadline = join.deadline_ms / 1e3 or 1 / rate
             needs = needs_of(version, rate, deadline, join.cameras, robot_id)
             if not dispatcher.admit(self._robot, needs):
+                if version.role == "canary" and self._canary_name:
+                    version.pass_over(self._canary_name, time.monotonic())
                 return None
         self._pipeline.joined.add(self._robot)
         version.robots += 1
@@ -108,11 +110,11 @@ class Member:
             takes_episodes=True,
         )
 
-    def notice_of_update(self) -> pb.InferResponse | None:
+    def notice_of_update(self, now: float) -> pb.InferResponse | None:
         """Once, when a robot that has joined should start its next episode on another version."""
         if not (self.version and self.has_joined) or self._knows_it_is_outdated:
             return None
-        if self._catalog.assigned(self.version.name, self._canary_name or "") is self.version:
+        if self._catalog.assigned(self.version.name, self._canary_name or "", now) is self.version:
             return None
         self._knows_it_is_outdated = True
         is_older_client = self._canary_name is None  # on draining, it also waits for a reset

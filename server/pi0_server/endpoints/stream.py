@@ -114,7 +114,7 @@ class RobotStream:
 
     def review(self, now: float) -> None:
         """Tell the robot of an update, and end the stream if it has lost its version."""
-        if notice := self.member.notice_of_update():
+        if notice := self.member.notice_of_update(now):
             self._outgoing.put_nowait(notice)
         self.member.check_expiry(now)
         if self.member.eviction and not self._answering and not self.member.has_left:

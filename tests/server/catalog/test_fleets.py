@@ -73,6 +73,16 @@ def test_a_full_server_takes_a_replacement_between_episodes(serve, policies, is_
     assert second.episodes == ([{"v1"}] if is_canary else [{"v1"}, {"v2"}])
 
 
+def test_a_robot_that_starts_with_no_room_on_its_canary_gets_the_current_one(serve, policies):
+    loader = ModelledLoader("batching", still=True)
+    with serve(policies=policies.write(fold=with_canary("v1", "v2", 1)), loader=loader) as server:
+        with wire.open_stream(server.address) as other, WorkingRobots(server.address, 25) as fleet:
+            assert other.ask(joining(rate=1)).joined.fingerprint == "v1"
+            (robot,) = fleet.add("fold", 1)
+            fleet.work_until(fleet.all_have_chunks, seconds=8)  # before the other's place expires
+    assert robot.episodes == [{"v1"}]
+
+
 def test_a_canary_takes_its_share_of_200_robots_on_both_replicas_between_episodes(
     serve, policies, case
 ):
