@@ -1,6 +1,7 @@
 """The robot's side of pi0-serve. It needs numpy, grpcio, protobuf and pillow, and no torch."""
 
-from pi0_client.client import AsyncPolicyClient, Observation, PolicyClient
+from pi0_client.async_client import AsyncPolicyClient
+from pi0_client.client import Observation, PolicyClient
 from pi0_client.control.loop import Statistics
 from pi0_client.controller import Controller
 from pi0_client.credentials import Credentials

@@ -1,28 +1,20 @@
-"""One chunk at a time, from blocking code or from asyncio."""
+"""One chunk at a time, from blocking code."""
 
-import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from pi0_client.credentials import ANONYMOUS, Credentials
-from pi0_client.errors import (
-    InvalidObservation,
-    PolicyError,
-    PolicyTimeout,
-    ServerUnavailable,
-    UnknownPolicy,
-)
+from pi0_client.errors import InvalidObservation, PolicyError, PolicyTimeout, ServerUnavailable
 from pi0_client.link import agreement
-from pi0_client.link.connection import CONNECT_SECONDS, Connection
-from pi0_client.link.failover import changed_joints
+from pi0_client.link.channel import read_address
+from pi0_client.link.connection import Connection
 from pi0_client.wire.names import Joints, read_policy_name
 from pi0_client.wire.replies import Chunk, Description, read_chunk
 from pi0_client.wire.requests import (
@@ -37,12 +29,10 @@ from pi0_proto import policy_pb2 as pb
 
 log = logging.getLogger("pi0_client")
 
-T = TypeVar("T")
-
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 60.0
 _RETRY_SECONDS = 0.2
-_NO_TURN = "an earlier call on this client took all the time"
+NO_TURN = "an earlier call on this client took all the time"
 
 
 class Observation(NamedTuple):
@@ -74,9 +64,8 @@ class PolicyClient:
         bgr: bool = False,
         jpeg_quality: int | None = None,
     ) -> None:
-        self._address = address
-        self._wanted = pb.Choice(policy=read_policy_name(policy))
-        self._served_by: Description | None = None
+        self._address = read_address(address)
+        self._policy = read_policy_name(policy)
         self._credentials = credentials
         self._timeout = timeout
         self._bgr = bgr
@@ -109,11 +98,7 @@ class PolicyClient:
         with self._connected(timeout) as (connection, deadline):
             description = connection.description
             request, cameras = self._build_request(description, observation, bgr)
-            try:
-                response = connection.send(request).result(_left(deadline))
-            except futures.TimeoutError:
-                raise PolicyTimeout(f"{self._address} sent no chunk in time") from None
-            chunk = read_chunk(response, description)
+            chunk = read_chunk(connection.ask(request, time_left(deadline)), description)
             self._cameras = cameras
         return chunk
 
@@ -133,8 +118,8 @@ class PolicyClient:
                     cameras.update(sent)
                     yield request
 
-            each_wait = _left(self._deadline(timeout))
-            with closing(connection.send_side_by_side(requests(), each_wait)) as responses:
+            each_wait = time_left(self._deadline(timeout))
+            with closing(connection.ask_many(requests(), each_wait)) as responses:
                 chunks = [read_chunk(response, description) for response in responses]
             self._cameras = cameras
         return chunks
@@ -186,8 +171,8 @@ class PolicyClient:
     @contextmanager
     def _connected(self, timeout: float | None) -> Iterator[tuple[Connection, float]]:
         deadline = self._deadline(timeout)
-        if not self._turn.acquire(timeout=_left(deadline)):
-            raise PolicyTimeout(_NO_TURN)
+        if not self._turn.acquire(timeout=time_left(deadline)):
+            raise PolicyTimeout(NO_TURN)
         try:
             yield self._connect(deadline), deadline
         finally:
@@ -198,132 +183,34 @@ class PolicyClient:
             if self._connection and not self._connection.broken:
                 return self._connection
             try:
-                self._connection = self._open(_left(deadline))
+                self._connection = self._open(time_left(deadline))
             except ServerUnavailable:
-                self._closed.wait(min(_RETRY_SECONDS, _left(deadline)))
-                if _left(deadline) < _RETRY_SECONDS / 4:  # too little for a try to tell us more
+                self._closed.wait(min(_RETRY_SECONDS, time_left(deadline)))
+                if time_left(deadline) < _RETRY_SECONDS / 4:  # too little for a try to tell us more
                     raise
         self.close()  # a connection may have opened meanwhile
         raise PolicyError("the client is closed")
 
     def _open(self, timeout: float) -> Connection:
         """After a break it asks for the same policy, and if it can, the same checkpoint."""
-        connection = Connection(self._address, self._credentials, timeout, self._wanted)
+        connect = partial(Connection, self._address, self._credentials, timeout)
+        if self._connection is None:
+            return connect(pb.Choice(policy=self._policy))
+        last = self._connection.description
+        wanted = pb.Choice(policy=last.policy_name, fingerprint=last.fingerprint)
+        connection = connect(wanted) if self._policy else agreement.reconnect(connect, wanted)
         offered = connection.description
-        if (before := self._served_by) and before.fingerprint != offered.fingerprint:
-            news = f"{self._address} now serves another checkpoint: {offered.checkpoint}"
-            if doubt := _why_no_update(before, offered):
-                connection.close()
-                raise UnknownPolicy(f"{news}. {doubt}. To go on with it, use a new client")
-            log.warning("%s", news)
-        self._served_by = offered
-        self._wanted = pb.Choice(policy=offered.policy_name, fingerprint=offered.fingerprint)
+        if offered.fingerprint == last.fingerprint:
+            return connection
+        news = f"{self._address} now serves another checkpoint, {offered.checkpoint}"
+        if changed := last.conflicts_with(offered):
+            connection.close()
+            raise PolicyError(
+                f"{news}, with other {', '.join(changed)}. To use it, make a new client"
+            )
+        log.warning("%s, in place of %s", news, last.checkpoint)
         return connection
 
 
-def _why_no_update(before: Description, offered: Description) -> str | None:
-    if not agreement.are_one_policy(before, offered):
-        return "Without a --policy-name, that may be another task's"
-    if changed := changed_joints(before, offered):
-        return f"It has other {', '.join(changed)}"
-    return None
-
-
-class AsyncPolicyClient:
-    """`PolicyClient` for asyncio. Resizing and waiting happen off the event loop."""
-
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        policy: str | None = None,
-        credentials: Credentials = ANONYMOUS,
-        timeout: float = DEFAULT_TIMEOUT,
-        bgr: bool = False,
-        jpeg_quality: int | None = None,
-    ) -> None:
-        self._client = PolicyClient(
-            address, policy=policy, credentials=credentials, timeout=timeout,
-            bgr=bgr, jpeg_quality=jpeg_quality,
-        )  # fmt: skip
-        self._timeout = timeout
-        # Its own: in the loop's shared pool, a few waiting robots would hold up the rest. Only
-        # one, so that calls await their turn in its queue, where they can still be cancelled.
-        self._thread = futures.ThreadPoolExecutor(1, "pi0-async")
-
-    async def describe(self, *, timeout: float | None = None) -> Description:
-        return await self._off_loop(self._client.describe, timeout)
-
-    async def infer(
-        self,
-        images: Mapping[str, Any],
-        state: Joints,
-        prompt: str,
-        *,
-        noise: ArrayLike | None = None,
-        seed: int | None = None,
-        leftover: ArrayLike | None = None,
-        delay_steps: int = 0,
-        bgr: bool | None = None,
-        timeout: float | None = None,
-    ) -> Chunk:
-        infer = partial(
-            self._client.infer, images, state, prompt,
-            noise=noise, seed=seed, leftover=leftover, delay_steps=delay_steps, bgr=bgr,
-        )  # fmt: skip
-        return await self._off_loop(infer, timeout)
-
-    async def infer_many(
-        self, observations: Iterable[Observation], *, timeout: float | None = None
-    ) -> list[Chunk]:
-        return await self._off_loop(partial(self._client.infer_many, observations), timeout)
-
-    async def close(self) -> None:
-        self._client.close()
-        self._thread.shutdown(wait=False)
-
-    async def __aenter__(self) -> "AsyncPolicyClient":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def _off_loop(self, call: Callable[..., T], timeout: float | None) -> T:
-        deadline = time.monotonic() + (self._timeout if timeout is None else timeout)
-        try:
-            job = self._thread.submit(lambda: call(timeout=_left(deadline)))
-        except RuntimeError:
-            raise PolicyError("the client is closed") from None
-        result = asyncio.wrap_future(job)
-        try:
-            await asyncio.wait([result], timeout=_left(deadline))
-            if job.cancel():
-                raise PolicyTimeout(_NO_TURN)
-            return await result
-        finally:
-            job.cancel()
-            result.cancel()
-
-
-def describe_replicas(
-    addresses: Sequence[str], policy: str | None, credentials: Credentials, timeout: float
-) -> tuple[str, Description]:
-    """The first that answers, and its policy. If none is named, all must serve the same."""
-    wanted, deadline = pb.Choice(policy=read_policy_name(policy)), time.monotonic() + timeout
-    while True:
-        answers = agreement.ask_all(
-            addresses, lambda address: Connection(address, credentials, CONNECT_SECONDS, wanted)
-        )
-        offers = [(at, answer) for at, answer in answers.items() if isinstance(answer, Description)]
-        try:
-            if not (policy and offers):
-                agreement.agreed_policy(answers)
-            return offers[0]
-        except ServerUnavailable:  # they may still be starting
-            if _left(deadline) < _RETRY_SECONDS:
-                raise
-            time.sleep(_RETRY_SECONDS)
-
-
-def _left(deadline: float) -> float:
+def time_left(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 0.0), 86_400.0)  # locks refuse an infinite wait

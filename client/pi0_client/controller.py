@@ -19,6 +19,7 @@ from pi0_client.control.options import Options
 from pi0_client.control.sensors import on_monotonic_clock
 from pi0_client.credentials import ANONYMOUS, Credentials
 from pi0_client.errors import PolicyError, PolicyTimeout
+from pi0_client.link.channel import read_addresses
 from pi0_client.link.link import Link
 from pi0_client.recording.entries import Source
 from pi0_client.recording.recorder import DEFAULT_MEGABYTES, Recorder, Track
@@ -67,9 +68,7 @@ class Controller:
         record_megabytes: float = DEFAULT_MEGABYTES,
         on_chunk: Callable[[Chunk, float], None] | None = None,
     ) -> None:
-        addresses = addresses.split(",") if isinstance(addresses, str) else addresses
-        if not addresses:
-            raise ValueError("Controller needs an address")
+        addresses = read_addresses(addresses)
         policy = read_policy_name(policy)
         name = read_robot_name(socket.gethostname()[:LONGEST_ROBOT_NAME] if name is None else name)
         absent_cameras = frozenset(
@@ -78,7 +77,6 @@ class Controller:
         options = Options.among(locals())
         self._on_chunk = on_chunk
         self._loop = ControlLoop(options)
-        addresses = [address.strip() for address in addresses]
         self._track = None
         if record is not None:
             recorder = Recorder(record, record_megabytes, owner=options.name)
@@ -195,7 +193,7 @@ class Controller:
         self._loop.reset(time.monotonic())
         is_outcome = np.ndim(success) == 0 and success in (True, False)  # type: ignore[arg-type]
         if is_outcome and len(checkpoints) == 1:  # with none or several, none has earned it
-            ((name, fingerprint),) = checkpoints
+            ((fingerprint, name),) = checkpoints.items()
             ended = pb.Episode(
                 id=uuid.uuid4().hex,
                 policy_name=name,
@@ -205,7 +203,9 @@ class Controller:
         self._link.start_episode(self._loop.episode, ended)
         if self._track:
             if is_outcome and checkpoints:
-                ran = " and ".join(sorted(name_checkpoint(*each) for each in checkpoints))
+                ran = " and ".join(
+                    name_checkpoint(name, each) for each, name in checkpoints.items()
+                )
                 self._track.event("outcome", f"{'success' if success else 'failure'} with {ran}")
             self._track.event("reset", f"episode {self._loop.episode} begins")
         if not is_outcome and success is not None:  # only now, so that the robot has stopped

@@ -9,7 +9,14 @@ import time
 
 import pytest
 
-from pi0_client import AsyncPolicyClient, Observation, PolicyClient, UnknownPolicy
+from pi0_client import (
+    AsyncPolicyClient,
+    Observation,
+    PolicyClient,
+    PolicyError,
+    ServerUnavailable,
+    UnknownPolicy,
+)
 from pi0_client.commands import ctl, load
 from pi0_client.commands.relay import Faults, Relay
 from pi0_client.link import connection, failover
@@ -27,20 +34,33 @@ from tests.client.conftest import QUICK
 pytestmark = pytest.mark.usefixtures("unpaced")
 
 OBSERVATION = Observation(IMAGES, [0] * 14, "count")
+JOINTS = tuple("abcdefghijklmn")
 
 
 class Loader(modelled.ModelledLoader):
-    """Two of its checkpoints have recipes of their own."""
-
-    SLICES = 0
+    """Some of its checkpoints have recipes of their own."""
 
     def start(self, settings, in_slice=None):
         policy = super().start(settings, in_slice)
         changes = {
             "smaller": {"action_horizon": 20, "cameras": policy.transforms.recipe.cameras[:2]},
             "faster": {"control_hz": 30.0},
+            "fastest": {"control_hz": 60.0},
+            "forwards": {"action_names": JOINTS},
+            "backwards": {"action_names": JOINTS[::-1]},
         }.get(policy.fingerprint)
         return modelled.modelled_policy(QUICK, policy.fingerprint, **changes) if changes else policy
+
+
+class Proxy(Relay):
+    """Like a Kubernetes Service, it sends only new connections to a new `target`."""
+
+    def __init__(self, target):
+        self.target = target
+        super().__init__(target, Faults())
+
+    async def _relay(self, _, *streams):
+        await super()._relay(self.target, *streams)
 
 
 @pytest.fixture
@@ -72,6 +92,10 @@ def update(policies):
 
 def checkpoint_of(robot):
     return robot.policy.statistics.policy_name, robot.policy.statistics.fingerprint
+
+
+def port_of(server):
+    return int(server.address.split(":")[1])
 
 
 def episodes(server, fingerprint):
@@ -168,7 +192,12 @@ def test_a_rolling_update_is_taken_at_the_next_episode(start, arm, name):
 
 
 @pytest.mark.parametrize(
-    ("names", "problem"), [(("", ""), "was not shut down"), (("fold", "pick"), "pick")]
+    ("names", "problem"),
+    [
+        (("", ""), "was not shut down"),
+        (("fold", ""), "was not shut down"),
+        (("fold", "pick"), "pick"),
+    ],
 )
 def test_a_crash_never_leads_to_what_may_be_another_policy(start, arm, caplog, names, problem):
     first, robot = start_beside_a_late_replica(start, arm, *names)
@@ -177,6 +206,15 @@ def test_a_crash_never_leads_to_what_may_be_another_policy(start, arm, caplog, n
     robot.policy.reset()
     robot.stand_until(problem)
     assert robot.position == 1
+
+
+def test_a_shutdown_never_leads_from_a_named_policy_to_a_stranger(start, arm):
+    first, robot = start_beside_a_late_replica(start, arm, "fold", "")
+    first.shut_down()
+    robot.tick_for(20)
+    first.crash()
+    robot.policy.reset()
+    robot.stand_until("was not replaced")
 
 
 def test_a_robot_that_named_none_keeps_its_policy_when_another_is_added(start, policies, arm):
@@ -278,7 +316,7 @@ def test_an_unclear_outcome_is_refused_once_the_actions_are_dropped(start, arm):
 
 def test_a_policy_client_that_reconnects_keeps_its_policy(start, caplog):
     server = start(checkpoint="f1", policy_name="fold")
-    port = int(server.address.split(":")[1])
+    port = port_of(server)
     with PolicyClient(server.address) as client:
         client.describe()
         server.crash()
@@ -291,19 +329,15 @@ def test_a_policy_client_that_reconnects_keeps_its_policy(start, caplog):
             wait_until(lambda: not client.describe())
 
 
-def test_a_policy_client_takes_no_other_checkpoint_that_has_no_name(start):
-    server = start(checkpoint="f1")
-    port = int(server.address.split(":")[1])
-    with PolicyClient(server.address) as client:
-        client.describe()
-        server.crash()
-        server = start(port, checkpoint="p1")
-        for _ in range(2):
-            with pytest.raises(UnknownPolicy, match=r"another task's.*new client"):
-                wait_until(lambda: not client.describe())
-        server.crash()
-        start(port, checkpoint="f1")
-        assert client.describe().fingerprint == "f1"
+def test_a_policy_client_follows_an_update_with_no_names_and_says_so(start, caplog):
+    old, new = start(checkpoint="f1"), start(checkpoint="f2")
+    with Proxy(old.address) as proxy, PolicyClient(proxy.address) as client:
+        assert client.infer(*OBSERVATION[:3]).fingerprint == "f1"
+        proxy.target = new.address
+        old.shut_down().result(60)
+        wait_until(lambda: client.describe().fingerprint == "f2")
+        assert client.infer(*OBSERVATION[:3]).fingerprint == "f2"
+    assert "another checkpoint, f2, in place of f1" in caplog.text
 
 
 def test_the_commands_know_policies_and_canaries(
@@ -338,3 +372,106 @@ def test_a_replica_that_is_down_is_logged_once_however_often_the_robot_searches(
         robot = arm(full, f"127.0.0.1:{unused.getsockname()[1]}")
         wait_until(lambda: robot.policy.statistics.refused_joins >= 3)
     assert caplog.text.count("without knowing what") == 1
+
+
+def test_infer_many_keeps_its_checkpoint_through_an_update(start, policies, update):
+    server = start(policies=policies.write(fold="f1"))
+    with PolicyClient(server.address) as client:
+        client.infer_many([OBSERVATION] * 2)
+        update("f2", server)
+        time.sleep(0.5)  # an unused checkpoint would be freed by now
+        assert {chunk.fingerprint for chunk in client.infer_many([OBSERVATION] * 3)} == {"f1"}
+
+
+def test_infer_many_goes_on_after_its_checkpoint_is_freed(start, policies, update, caplog):
+    server = start(policies=policies.write(fold="f1"))
+    with PolicyClient(server.address) as client:
+        client.describe()
+        update("f2", server)
+        wait_until(lambda: len(loaded(server.metrics_url)) == 1)
+        with pytest.raises(ServerUnavailable):
+            client.infer_many([OBSERVATION] * 3)
+        assert {chunk.fingerprint for chunk in client.infer_many([OBSERVATION] * 3)} == {"f2"}
+    assert "now serves another checkpoint" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [("forwards", "backwards", "action_names"), ("faster", "fastest", "control_hz")],
+)
+def test_a_policy_client_never_takes_other_joints_or_another_rate(start, old, new, change):
+    server = start(checkpoint=old)
+    with PolicyClient(server.address) as client:
+        client.describe()
+        server.crash()
+        start(port_of(server), checkpoint=new)
+        for _ in range(2):
+            with pytest.raises(PolicyError, match=change):
+                wait_until(lambda: client.describe().fingerprint == new)
+
+
+def test_a_name_that_the_server_drops_strands_nobody(start, arm):
+    """As when a release that began to name its policy is rolled back."""
+    server = start(checkpoint="f1", policy_name="fold")
+    (robot := arm(server)).move(1)
+    with PolicyClient(server.address) as client:
+        client.describe()
+        server.crash()
+        server = start(port_of(server), checkpoint="f1")
+        robot.move(60)
+        assert client.infer(*OBSERVATION[:3]).fingerprint == "f1"
+
+
+def test_a_rollback_to_a_checkpoint_with_no_name_is_taken_at_reset(start, arm, caplog):
+    server = start(checkpoint="f2", policy_name="fold")
+    (robot := arm(server)).move(1)
+    server.crash()
+    start(port_of(server), checkpoint="f1")
+    robot.policy.drop_actions()
+    robot.stand_until("only after reset()")
+    robot.policy.reset()
+    robot.move(1)
+    assert checkpoint_of(robot) == (None, "f1") and "from 'fold' (f2) to f1" in caplog.text
+
+
+def test_an_outcome_is_counted_when_a_checkpoint_gains_a_name_in_mid_episode(start, arm):
+    (robot := arm(server := start(checkpoint="f1"))).move(1)
+    server.crash()
+    server = start(port_of(server), checkpoint="f1", policy_name="fold")
+    robot.move(60)
+    robot.policy.reset(success=True)
+    robot.policy.close()
+    assert episodes(server, "f1") == [1, 0]
+
+
+@pytest.mark.parametrize("last_is", ["shut_down", "crash"])
+def test_a_list_of_replicas_with_no_names_is_updated_one_by_one(start, arm, monkeypatch, last_is):
+    monkeypatch.setattr(failover, "_BALANCE_SECONDS", (600, 600))
+    servers = [start(checkpoint="f1") for _ in range(2)]
+    (robot := arm(*servers)).move(1)
+    last, first = sorted(servers, key=lambda s: s.address != robot.policy.statistics.address)
+    first.crash()
+    start(port_of(first), checkpoint="f2")
+    robot.move(60)
+    assert checkpoint_of(robot) == (None, "f1")
+    getattr(last, last_is)()
+    robot.tick_for(20)
+    robot.policy.reset()
+    robot.move(1)
+    assert checkpoint_of(robot) == (None, "f2")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_replicas_with_no_names_are_updated_behind_one_address(start, arm, host, caplog):
+    old, new = start(checkpoint="f1"), start(checkpoint="f2")
+    with Proxy(old.address) as proxy:
+        (robot := arm(f"{host}:{port_of(proxy)}")).move(1)
+        proxy.target = new.address
+        drained = old.shut_down()
+        robot.move(60)
+        assert checkpoint_of(robot) == (None, "f1")
+        robot.policy.reset()
+        robot.move(1)
+        assert checkpoint_of(robot) == (None, "f2")
+        drained.result(60)
+    assert "from f1 to f2" in caplog.text

@@ -6,8 +6,10 @@ from pathlib import Path
 from lerobot.configs import FeatureType, PolicyFeature, PreTrainedConfig
 from lerobot.utils.constants import ACTION
 
-from pi0_client import Controller, PolicyClient
-from pi0_client.client import DEFAULT_TIMEOUT, describe_replicas
+from pi0_client import Controller, PolicyClient, UnknownPolicy
+from pi0_client.client import DEFAULT_TIMEOUT
+from pi0_client.link.agreement import describe_replicas
+from pi0_client.link.channel import read_addresses
 from pi0_client.settings import RobotSettings
 
 _NO_TRAINING = "pi0serve runs a policy on a server, and cannot be trained"
@@ -18,6 +20,7 @@ _NO_TRAINING = "pi0serve runs a policy on a server, and cannot be trained"
 class Pi0ServeConfig(PreTrainedConfig, RobotSettings):
     timeout: float = DEFAULT_TIMEOUT
     bgr: bool = False
+    allow_other_units: bool = False
     low: dict[str, float] | None = None
     high: dict[str, float] | None = None
     max_step: float | dict[str, float] | None = None
@@ -31,10 +34,12 @@ class Pi0ServeConfig(PreTrainedConfig, RobotSettings):
         super().__post_init__()
         if self.replan_after is not None and self.replan_after < 1:
             raise ValueError(f"--policy.replan_after must be at least 1, not {self.replan_after}")
-        addresses = [address.strip() for address in self.address.split(",")]
-        self._first_address, self.description = describe_replicas(
-            addresses, self.policy, self.credentials, self.timeout
-        )
+        try:
+            self._first_address, self.description = describe_replicas(
+                read_addresses(self.address), self.policy, self.credentials, self.timeout
+            )
+        except UnknownPolicy as error:
+            raise UnknownPolicy(f"{error}. Name the policy with --policy.policy=NAME") from None
         shape = (self.description.action_dim,)
         self.output_features = {ACTION: PolicyFeature(FeatureType.ACTION, shape)}
         self.action_feature_names = list(self.description.action_names) or None

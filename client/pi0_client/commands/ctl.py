@@ -16,6 +16,7 @@ from pi0_client.commands.fleet import Fleet, Robot, Survey
 from pi0_client.commands.terminal import plain, print_table
 from pi0_client.credentials import Credentials
 from pi0_client.errors import PolicyError
+from pi0_client.link.channel import read_addresses
 
 _HEADING = (
     "ROBOT",
@@ -44,7 +45,10 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="pi0-ctl", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="pi0-ctl",
+        description="See a fleet's robots, hold them, and replay what they recorded.",
+    )
     flags.add_version(parser)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -61,20 +65,24 @@ def _parser() -> argparse.ArgumentParser:
     hold = add("hold", "Stop robots until they are resumed. This is no emergency stop.", 3)
     resume = add("resume", "Let held robots move again.", 3)
     for command in (robots, hold, resume):
-        command.add_argument("addresses", nargs="+", metavar="ADDRESS", help="of every replica")
+        command.add_argument(
+            "addresses", nargs="+", metavar="ADDRESS", help="host:port of each replica"
+        )
     for command in (hold, resume):
         target = command.add_mutually_exclusive_group(required=True)
-        target.add_argument("--all", action="store_true")
-        target.add_argument("--robot", metavar="NAME", action=_Once)
+        target.add_argument(
+            "--all", action="store_true", help="every robot, also those that join later"
+        )
+        target.add_argument("--robot", metavar="NAME", action=_Once, help="those of this name")
     hold.add_argument("--reason", default="", help="what the robots and the log will say")
     robots.set_defaults(run=_list_robots)
     hold.set_defaults(run=_give_order)
     resume.set_defaults(run=_give_order, reason="")
 
     replay = add("replay", "Send a recording to a server, and report the differences.", 60)
-    replay.add_argument("address", metavar="ADDRESS")
+    replay.add_argument("address", metavar="ADDRESS", help="host:port of one replica")
     replay.add_argument("recording", metavar="RECORDING", type=Path, help="a file or a folder")
-    replay.add_argument("--robot", metavar="NAME", action=_Once)
+    replay.add_argument("--robot", metavar="NAME", action=_Once, help="only this one's part")
     flags.add_policy(replay, "to answer in place of the recording's")
     for flag, name in (("--from", "start"), ("--to", "end")):
         replay.add_argument(
@@ -105,9 +113,7 @@ class _Once(argparse.Action):
 
 
 def _open_fleet(arguments: argparse.Namespace, credentials: Credentials) -> "closing[Fleet]":
-    if not (names := " ".join(arguments.addresses).replace(",", " ").split()):
-        raise ValueError("give the address of each replica")
-    return closing(Fleet(names, credentials, arguments.timeout))
+    return closing(Fleet(read_addresses(arguments.addresses), credentials, arguments.timeout))
 
 
 def _list_robots(arguments: argparse.Namespace, credentials: Credentials) -> list[str]:

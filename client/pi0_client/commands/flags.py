@@ -6,7 +6,13 @@ from importlib.metadata import version
 from pi0_client.credentials import Credentials
 from pi0_client.wire.names import read_policy_name
 
-_WITH_VALUES = "token_file", "ca", "certificate", "key", "server_name"
+_WITH_VALUES = {
+    "token_file": ("FILE", "holds the token that the server wants"),
+    "ca": ("FILE", "the authority that signed the server's certificate"),
+    "certificate": ("FILE", "this client's, for mutual TLS"),
+    "key": ("FILE", "that certificate's private key"),
+    "server_name": ("NAME", "in the server's certificate, if it is not the address"),
+}
 
 
 class _PrintVersion(argparse.Action):
@@ -34,9 +40,9 @@ def policy_name(text: str) -> str:
 
 def add_credentials(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("credentials, as in docs/security.md")
-    for name in _WITH_VALUES:
-        group.add_argument(f"--{name.replace('_', '-')}")
-    group.add_argument("--tls", action="store_true")
+    for name, (metavar, meaning) in _WITH_VALUES.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
+    group.add_argument("--tls", action="store_true", help="for a public authority's certificate")
 
 
 def read_credentials(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Credentials:

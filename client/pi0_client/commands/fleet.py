@@ -12,7 +12,7 @@ from typing import NamedTuple
 import grpc
 
 from pi0_client.credentials import Credentials
-from pi0_client.link.connection import explain, open_channel
+from pi0_client.link.channel import explain, open_channel
 from pi0_client.link.replicas import resolve
 from pi0_client.wire.names import LONGEST_HOLD_REASON, read_robot_name
 from pi0_client.wire.replies import enum_name

@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pi0_client import Chunk, Controller, Credentials, Description, PolicyError
-from pi0_client.client import describe_replicas
 from pi0_client.commands import flags
 from pi0_client.commands.relay import Faults, Relay
 from pi0_client.control.positions import position_joints
 from pi0_client.credentials import ANONYMOUS
 from pi0_client.errors import PolicyTimeout, ServerUnavailable
+from pi0_client.link.agreement import describe_replicas
+from pi0_client.link.channel import read_addresses
 
 STARVATION_LIMIT = 0.001
 _RAMP_TICKS = 25  # over which robots start, since a real fleet does not ask in unison
@@ -170,18 +171,25 @@ def _frame_size(text: str) -> tuple[int, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="pi0-load", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="pi0-load",
+        description="Drive real Controllers against a server, and report how they fared.",
+    )
     parser.add_argument("addresses", nargs="+", metavar="ADDRESS", help="host:port of each replica")
     flags.add_version(parser)
     flags.add_policy(parser)
-    parser.add_argument("--robots", type=int, default=1)
-    parser.add_argument("--hz", type=float, default=50)
-    parser.add_argument("--seconds", type=float, default=10, help="of each run")
-    parser.add_argument("--replan-after", type=int, metavar="STEPS")
+    parser.add_argument("--robots", type=int, default=1, help="default: %(default)s")
+    parser.add_argument("--hz", type=float, default=50, help="of each robot (default: %(default)s)")
+    parser.add_argument(
+        "--seconds", type=float, default=10, help="of each run (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--replan-after", type=int, metavar="STEPS", help="between a robot's requests"
+    )
     parser.add_argument(
         "--frame", type=_frame_size, metavar="HEIGHTxWIDTH", help="default: the model's"
     )
-    parser.add_argument("--prompt", default="pick up the cube")
+    parser.add_argument("--prompt", default="pick up the cube", help="default: %(default)s")
     parser.add_argument("--search", action="store_true", help="for the most robots that it holds")
     parser.add_argument("--json", action="store_true", help="print one object, and nothing else")
     link = parser.add_argument_group("a poor link that all robots share, as in docs/networks.md")
@@ -198,7 +206,10 @@ def main() -> None:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if not 0 <= arguments.late_share <= 1:
         parser.error("--late-share must be from 0 to 1")
-    addresses = ",".join(arguments.addresses).split(",")
+    try:
+        addresses = read_addresses(arguments.addresses)
+    except ValueError as error:
+        parser.error(str(error))
     faults = Faults(
         arguments.jitter_ms, arguments.late_share, arguments.late_ms, arguments.megabits
     )

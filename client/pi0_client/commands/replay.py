@@ -22,6 +22,7 @@ from pi0_client.errors import (
     ServerBusy,
     UnknownPolicy,
 )
+from pi0_client.link.channel import read_address
 from pi0_client.link.connection import Connection
 from pi0_client.recording.entries import Event, Request, Tick
 from pi0_client.recording.reader import Exchange, read_recording
@@ -82,7 +83,8 @@ class _Server:
     """A connection for each recorded checkpoint. If that is still loaded, it answers again."""
 
     def __init__(self, arguments: argparse.Namespace, credentials: Credentials) -> None:
-        self._connect = partial(Connection, arguments.address, credentials, arguments.timeout)
+        address = read_address(arguments.address)
+        self._connect = partial(Connection, address, credentials, arguments.timeout)
         self._policy = arguments.policy
         self._connections: dict[tuple[str, str], Connection] = {}
 

@@ -30,6 +30,7 @@ from pi0_client.wire.requests import read_state
 log = logging.getLogger(__name__)
 
 _FAILURES_BEFORE_RAISING = 3
+_WASTED_BEFORE_WARNING = 20  # requests in a row
 
 
 @dataclass
@@ -103,13 +104,13 @@ class ControlLoop:
         self._buffer: ActionBuffer | None = None
         self._prompt: str | None = None
         self._reset_at = -math.inf
-        self._failures = 0
+        self._failures = self._wasted_requests = 0
         self._is_at_rest = True
-        self._setback: str | None = None  # the latest reason for having no actions
+        self.setback: str | None = None  # the latest reason for having no actions
         self._counts = Statistics()
         self._episode_steps = 0
         self.episode = 0
-        self.episode_checkpoints: set[tuple[str, str]] = set()  # policy names and fingerprints
+        self.episode_checkpoints: dict[str, str] = {}  # from a fingerprint to its policy's name
         self.hold = Hold()
 
     @property
@@ -141,10 +142,6 @@ class ControlLoop:
         """Why the last tick had no action."""
         return self._counts.problem
 
-    @property
-    def setback(self) -> str | None:
-        return self._setback
-
     def obey(self, hold: Hold) -> None:
         if hold.number != self.hold.number:
             self.drop_actions("an operator held this robot")
@@ -159,13 +156,13 @@ class ControlLoop:
 
     def reset(self, now: float) -> None:
         self.episode, self._reset_at, self._episode_steps = self.episode + 1, now, 0
-        self.episode_checkpoints = set()
+        self.episode_checkpoints = {}
         self._guards.forget()
         self._frozen.new_episode()
         self.drop_actions("reset() was called")
 
     def drop_actions(self, why: str) -> None:
-        self._setback, self._is_at_rest = why, True
+        self.setback, self._is_at_rest = why, True
         if self._buffer is not None:
             self._buffer.clear()
 
@@ -173,7 +170,7 @@ class ControlLoop:
         """The tick may have ended anywhere, so the robot starts again from rest."""
         self._counts.refused_observations += isinstance(error, InvalidObservation)
         self.drop_actions(f"step() raised {error!r}")
-        self._counts.problem = self._setback
+        self._counts.problem = self.setback
 
     def discount_wait(self, seconds: float) -> None:
         self._pace.discount_wait(seconds)
@@ -209,15 +206,16 @@ class ControlLoop:
         self._failures = 0
         if misfit := buffer.splice(ticket, outcome, reply.delay, now, read_state(state)):
             self._counts.dropped_chunks += 1
-            self._setback = f"the last chunk was dropped, since {misfit}"
+            self.setback = f"the last chunk was dropped, since {misfit}"
             return None
         if outcome.far_state and not self._counts.far_state:
             log.warning("the state is far from the training data at %s", list(outcome.far_state))
         self._counts.chunks += 1
+        self._wasted_requests = 0
         self._counts.fingerprint, self._counts.far_state = outcome.fingerprint, outcome.far_state
         self._counts.policy_name = outcome.policy_name or None
-        self.episode_checkpoints.add((outcome.policy_name, outcome.fingerprint))
-        self._setback = None
+        self.episode_checkpoints[outcome.fingerprint] = outcome.policy_name
+        self.setback = None
         return outcome
 
     def next_request(self, now: float, observation: Observation) -> Request | None:
@@ -231,7 +229,7 @@ class ControlLoop:
         images, stamps = observation.images, observation.stamps
         selected = self._cameras.select(description, images)
         if old := check_stamps(stamps, images, now, self._reset_at, options.max_sensor_age):
-            self._setback = f"the readings of {old} are from before reset()"
+            self.setback = f"the readings of {old} are from before reset()"
             return None
         state = read_state(observation.state)
         frames, has_changed = self._copier.copy(selected)
@@ -240,6 +238,12 @@ class ControlLoop:
             shown = [name for name in frames if name not in ignored]
             self._frozen.check(shown, has_changed, buffer.executed, state, buffer.continuity)
         self._counts.requests += 1
+        if self._wasted_requests == _WASTED_BEFORE_WARNING:  # as with reset() on every tick
+            log.warning(
+                "this robot has used no chunk of its last %d requests; the latest cause: %s",
+                *(self._wasted_requests, self.setback),
+            )
+        self._wasted_requests += 1
         ticket = buffer.issue(now, state)
         starved, seed = self._counts.starved_ticks, options.seed
         if seed is not None:
@@ -256,8 +260,7 @@ class ControlLoop:
         if (action := buffer.peek()) is None:
             counts.starved_ticks += buffer.in_motion
             self._is_at_rest = True
-            late = "the next chunk is late" if buffer.in_motion else "it is waiting for a chunk"
-            return self._no_action(f"{late}: {self._setback}" if self._setback else late)
+            return self._no_action(self._why_empty(buffer, description))
         if not self._options.stop_and_wait and now < self._pace.next_action_at:
             return self._no_action(f"step() is called faster than hz={self._options.hz:g}")
         self._guards.check(action, state, description, self._is_at_rest)
@@ -268,13 +271,21 @@ class ControlLoop:
         self._is_at_rest, counts.problem = False, None
         return action
 
+    def _why_empty(self, buffer: ActionBuffer, description: Description) -> str:
+        what = "the next chunk is late" if buffer.in_motion else "it is waiting for a chunk"
+        why, hz = self.setback, self._options.hz
+        takes, lasts = (buffer.delay_steps or 0) / hz, description.horizon / hz
+        if not why and buffer.in_motion and 2 * takes > lasts:  # too slow for unbroken motion
+            why = f"a chunk takes {takes:.2g} s to come, and has only {lasts:.2g} s of actions"
+        return f"{what}: {why}" if why else what
+
     def _no_action(self, why: str) -> Floats | None:
         self._counts.idle_ticks += 1
         self._counts.problem = why
         return None
 
     def _retry_or_raise(self, error: Exception) -> None:
-        self._setback = str(error)
+        self.setback = str(error)
         if isinstance(error, InferenceFailed):
             self._failures = (self._failures + 1) % _FAILURES_BEFORE_RAISING
             if self._failures:

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import os
 import queue
-import re
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeout
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -25,6 +24,7 @@ from pi0_client.errors import (
     Unauthorized,
     UnknownPolicy,
 )
+from pi0_client.link.channel import explain, open_channel
 from pi0_client.wire.replies import read_description
 from pi0_proto import policy_pb2 as pb
 from pi0_proto.policy_pb2_grpc import PolicyServiceStub
@@ -33,19 +33,6 @@ CONNECT_SECONDS = 2.0  # for one of several replicas, before it counts as down
 _INFER = "/pi0.v1.PolicyService/Infer"
 _MOST_SIDE_BY_SIDE = 32  # enough to fill the next batch while one runs
 _GOODBYE_SECONDS = 0.5
-_HUNG_UP = re.compile(
-    "socket closed|connection reset|end of tcp stream|endpoint closed|wrong_version_number", re.I
-)
-_NEEDS_TLS = "If the server uses TLS, this client needs tls or ca in its credentials"
-_NEEDS_NO_TLS = "The server may not use TLS, or may want this client's certificate"
-_CHANNEL_OPTIONS = (
-    # A socket of its own: no queueing behind another robot's frames, and no inherited back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
 
 
 class Heard(NamedTuple):
@@ -101,6 +88,7 @@ class Connection:
             fingerprint=self.description.fingerprint,
         )
         self._lock = threading.Lock()
+        self._has_sent = False
         self._ids = itertools.count(1)
         self._waiting: dict[int, tuple[Future[pb.InferResponse] | None, float]] = {}
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -115,6 +103,22 @@ class Connection:
     def count_robots(self, timeout: float) -> int:
         """How many have joined now. It also measures `quickest_round_trip` again."""
         return self._describe(self._choice, timeout).robots
+
+    def ask(self, request: pb.InferRequest, timeout: float) -> pb.InferResponse:
+        try:
+            return self.send(request).result(timeout)
+        except FutureTimeout:
+            raise self._too_slow() from None
+
+    def ask_many(
+        self, requests: Iterable[pb.InferRequest], timeout: float
+    ) -> Generator[pb.InferResponse, None, None]:
+        """A server keeps a replaced checkpoint only for a stream that has used it. So the very
+        first request goes on this stream, and all others beside it."""
+        requests = iter(requests)
+        if not self._has_sent and (first := next(requests, None)) is not None:
+            yield self.ask(first, timeout)
+        yield from self.send_side_by_side(requests, timeout)
 
     def send(self, request: pb.InferRequest) -> Future[pb.InferResponse]:
         reply: Future[pb.InferResponse] = Future()
@@ -132,16 +136,14 @@ class Connection:
                 raise self.broken
             self._waiting[request.request_id] = reply, time.monotonic()
             self._outbox.put(message)
+            self._has_sent = True
         return len(message)
 
     def send_apart(self, request: pb.InferRequest, timeout: float) -> pb.InferResponse:
         """To the same server, though the stream has ended. It waits for the link to come back."""
         with self._open_channel() as channel:
-            infer: grpc.UnaryUnaryMultiCallable[bytes, pb.InferResponse] = channel.unary_unary(
-                _INFER, None, pb.InferResponse.FromString
-            )
             try:
-                return infer(
+                return _single_infer(channel)(
                     request.SerializeToString(), timeout, self._metadata, wait_for_ready=True
                 )
             except grpc.RpcError as error:
@@ -166,9 +168,7 @@ class Connection:
         On one stream they would supersede each other, so each gets a short stream of its own. To
         gRPC that is a unary call, and all of those share one thread.
         """
-        infer: grpc.UnaryUnaryMultiCallable[bytes, pb.InferResponse] = self._channel.unary_unary(
-            _INFER, None, pb.InferResponse.FromString
-        )
+        infer = _single_infer(self._channel)
         calls: deque[grpc.Future[pb.InferResponse]] = deque()
         try:
             for request in requests:
@@ -261,8 +261,10 @@ class Connection:
         try:
             response = calls[0].result(timeout)
         except grpc.FutureTimeoutError:
-            raise PolicyTimeout(f"{self.address} sent no chunk in time") from None
+            raise self._too_slow() from None
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:  # our checkpoint is gone
+                self.close(self._failure(error))
             raise self.broken or self._failure(error) from None
         calls.popleft()
         if changed := self._changed_checkpoint(response):
@@ -285,6 +287,9 @@ class Connection:
             return ServerUnavailable(f"{self.address} changed its checkpoint")
         return None
 
+    def _too_slow(self) -> PolicyTimeout:
+        return PolicyTimeout(f"{self.address} sent no chunk in time")
+
     def _failure(self, error: grpc.RpcError) -> PolicyError:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return PolicyError(f"{self.address} is a gRPC server, but not pi0-serve")
@@ -295,29 +300,6 @@ class Connection:
         return kind(f"{self.address} is unavailable: {explain(error, self._uses_tls)}")
 
 
-def explain(error: grpc.RpcError, uses_tls: bool) -> str:
-    """What gRPC said, and the likely cause if a server answered, but no connection came of it."""
-    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return "no answer came in time; it may be frozen, behind a firewall, or on a very slow link"
-    details = str(error.details())
-    if "failed to connect" in details and _HUNG_UP.search(details):
-        return f"{details}. {_NEEDS_NO_TLS if uses_tls else _NEEDS_TLS}"
-    return details
-
-
-def open_channel(address: str, name: str | None, credentials: Credentials) -> grpc.Channel:
-    """`name` is what `address` was looked up from, if it was."""
-    options: list[tuple[str, object]] = [*_CHANNEL_OPTIONS]
-    if name and _bypasses_proxy(name):
-        options.append(("grpc.enable_http_proxy", 0))
-    return credentials.channel(address, name or address, options)
-
-
-def _bypasses_proxy(name: str) -> bool:
-    """gRPC matches no_proxy against the address that it dials, not the name behind that."""
-    if not (exempt := next(filter(None, map(os.environ.get, ("no_grpc_proxy", "no_proxy"))), "")):
-        return False
-    import urllib.request  # slow to import, and seldom needed
-
-    bypasses = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    return bool(bypasses(name.removeprefix("dns:///"), {"no": exempt}))
+def _single_infer(channel: grpc.Channel) -> "grpc.UnaryUnaryMultiCallable[bytes, pb.InferResponse]":
+    """A stream for one request and its response."""
+    return channel.unary_unary(_INFER, None, pb.InferResponse.FromString)

@@ -16,16 +16,7 @@ _FIRST_SILENCE_SECONDS = 3.0  # the link is not measured yet, and the robot is n
 _PROXY_SECONDS = 1.0
 _RETRY_SECONDS = (0.05, 1.0)  # from the first failed search to the longest wait
 _BALANCE_SECONDS = (1.0, 10.0)
-_JOINTS = ("state_dim", "action_dim", "raw_units")
-_NAMES = ("state_names", "action_names")  # these may be unknown on either side
 _UPDATABLE = ("cameras", "horizon")  # between episodes, and if a name says that it is an update
-
-
-def changed_joints(before: Description, offered: Description) -> list[str]:
-    """The fields that give a state's or an action's values another meaning."""
-    ours, theirs = vars(before), vars(offered)
-    changed = [name for name in _JOINTS if ours[name] != theirs[name]]
-    return changed + [n for n in _NAMES if ours[n] and theirs[n] and ours[n] != theirs[n]]
 
 
 @dataclass(frozen=True)
@@ -45,8 +36,9 @@ class Requirements:
     def unmet_by(self, offered: Description) -> str | None:
         if self.current is None:
             return None
-        changed = changed_joints(self.current, offered)
-        if self.is_mid_episode or not self.policy:
+        # The rate is judged below, against the robot's own.
+        changed = [name for name in self.current.conflicts_with(offered) if name != "control_hz"]
+        if self.is_mid_episode or not (self.policy and offered.policy_name):
             changed += [n for n in _UPDATABLE if vars(self.current)[n] != vars(offered)[n]]
         if changed:
             return f"it has a different interface: {', '.join(changed)}"

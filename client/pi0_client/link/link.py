@@ -21,6 +21,7 @@ from pi0_client.errors import (
     ServerUnavailable,
     Superseded,
 )
+from pi0_client.link.agreement import are_one_policy
 from pi0_client.link.connection import Broke, Connection, Events, Heard
 from pi0_client.link.failover import Failover, Purpose, Search, Verdict
 from pi0_client.link.outcomes import Outcomes
@@ -268,6 +269,11 @@ class Link:
             log.info(
                 "moved from %s to %s, %s", old.address, new.address, new.description.checkpoint
             )
+            if not are_one_policy(old.description, new.description):
+                log.warning(
+                    "this robot has gone from %s to %s, as an update that no name confirms",
+                    *(old.description.checkpoint, new.description.checkpoint),
+                )
 
     def _record(self, kind: str, text: str) -> None:
         if self._track:

@@ -13,7 +13,6 @@ from pi0_proto import policy_pb2 as pb
 
 log = logging.getLogger("pi0_client")
 
-_MOST_UNSENT = 100
 _RESEND_SECONDS = 60.0
 _CLOSE_SECONDS = 3.0
 
@@ -22,7 +21,7 @@ class Outcomes:
     """A replica counts an id once, so an outcome is only ever sent to one replica."""
 
     def __init__(self) -> None:
-        self._unsent: deque[pb.Episode] = deque(maxlen=_MOST_UNSENT)
+        self._unsent: deque[pb.Episode] = deque()  # few: no replica, no more episodes
         self._followers: list[threading.Thread] = []
 
     def add(self, episode: pb.Episode) -> None:

@@ -13,6 +13,9 @@ from pi0_client.wire.matrices import read_values
 from pi0_client.wire.names import by_name
 from pi0_proto import policy_pb2 as pb
 
+_ALWAYS_KNOWN = ("state_dim", "action_dim", "raw_units")
+_MAY_BE_UNKNOWN = ("state_names", "action_names", "control_hz")
+
 
 @dataclass(frozen=True)
 class Camera:
@@ -68,6 +71,12 @@ class Description:
         """The keys of a state that is a dict. LeRobot's checkpoints name only their actions, and
         its robots report the joints that they command, in the same order."""
         return self.state_names or (self.action_names if self.state_dim == self.action_dim else ())
+
+    def conflicts_with(self, other: "Description") -> list[str]:
+        """The fields by which the same numbers would mean another motion to the two."""
+        ours, theirs = vars(self), vars(other)
+        known = [name for name in _MAY_BE_UNKNOWN if ours[name] and theirs[name]]
+        return [name for name in (*_ALWAYS_KNOWN, *known) if ours[name] != theirs[name]]
 
 
 @dataclass(frozen=True)

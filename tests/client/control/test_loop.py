@@ -171,3 +171,18 @@ def test_guards_that_could_not_work_are_refused_at_once(options):
 def test_guards_of_the_wrong_length_are_refused():
     with pytest.raises(UnsafeAction, match="each of the 2 in an action, not 3"):
         Robot(max_step=[1, 1, 1]).run(3)
+
+
+def test_a_prompt_that_changes_on_every_tick_is_logged_once(caplog):
+    robot = Robot()
+    robot.run(600)
+    assert not caplog.text
+    assert count(robot.tick(prompt=f"step {tick}") for tick in range(60)) == 0
+    assert caplog.text.count("the latest cause: the prompt changed") == 1
+
+
+def test_a_robot_says_how_slow_its_server_is():
+    robot = Robot()
+    robot.model_seconds = 3
+    robot.run(600, delay=3 * HZ)
+    assert "a chunk takes 3 s to come, and has only 1 s of actions" in robot.statistics.problem
