@@ -15,7 +15,7 @@ from lerobot.utils.constants import OBS_STATE
 from numpy.typing import NDArray
 
 from lerobot_policy_pi0serve.configuration_pi0serve import Pi0ServeConfig
-from lerobot_policy_pi0serve.matching import match_robot
+from lerobot_policy_pi0serve.matching import match_robot, uses_degrees
 from pi0_client import PolicyError
 from pi0_client.control.options import Options
 
@@ -77,6 +77,7 @@ class ControllerEngine(InferenceEngine):
         self._match = functools.partial(
             match_robot, features=features, action_keys=action_keys,
             absent=config.absent_cameras, rename_map=rename_map,
+            must_be_degrees=uses_degrees(robot.inner) and not config.allow_other_units,
         )  # fmt: skip
         self._matching = self._match(description)
         self._robot = robot

@@ -1,5 +1,6 @@
 """From the names that LeRobot gives cameras and joints to a checkpoint's."""
 
+import json
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ class Matching(NamedTuple):
 
 def match_robot(
     description: Description, features: Mapping[str, Any], action_keys: Sequence[str],
-    absent: Collection[str], rename_map: Mapping[str, str],
+    absent: Collection[str], rename_map: Mapping[str, str], must_be_degrees: bool,
 ) -> Matching:  # fmt: skip
     state_keys = features[OBS_STATE]["names"]
     state_order = match_joints(
@@ -53,8 +54,31 @@ def match_robot(
             f"the checkpoint commands {description.action_dim} joints, but the robot has "
             f"{action_keys}"
         )
+    if must_be_degrees and _is_normalised(description, [action_keys[index] for index in order]):
+        raise InvalidObservation(
+            "the robot uses degrees, but the checkpoint's actions end at exactly -100 or 100, as "
+            "those recorded with use_degrees=false do. Give the robot that setting, as in "
+            "--robot.use_degrees=false, or pass --policy.allow_other_units=true"
+        )
     cameras = match_cameras(features, description, absent, rename_map)
     return Matching(description.fingerprint, cameras, state_order, np.argsort(order).tolist())
+
+
+def uses_degrees(robot: Any) -> bool:
+    """A robot with two arms has the setting in the config of each."""
+    config = getattr(robot, "config", None)
+    configs = config, *getattr(config, "__dict__", {}).values()
+    return any(getattr(each, "use_degrees", None) is True for each in configs)
+
+
+def _is_normalised(description: Description, action_keys: Sequence[str]) -> bool:
+    """LeRobot's other unit runs from -100 to 100 over a joint's travel. An arm's degrees cover
+    much the same numbers, so no one state shows the unit. But degrees are not cut off at 100."""
+    if description.action_ranges is None:
+        return False
+    is_arm = [key.endswith(".pos") and "gripper" not in key for key in action_keys]
+    ends = np.abs(np.array(description.action_ranges)[:, is_arm])
+    return bool((ends <= 100).all() and (ends == 100).sum() >= 2)  # one may be chance
 
 
 def match_cameras(
@@ -76,9 +100,12 @@ def match_cameras(
             matched[offered[(exact or short)[0]]] = camera.key
     expected = CameraSet(absent).expected(description)
     if missing := [key for key in expected if key not in matched.values()]:
+        spare = [key for key in offered.values() if key not in matched] or ["ITS_KEY"]
+        example = json.dumps({spare[0]: missing[0]})
         raise InvalidObservation(
-            f"the checkpoint's cameras {missing} are not among {[*offered]}. Give a rename map, "
-            "or list those that this robot never has as absent cameras"
+            f"the checkpoint's cameras {missing} are not among {[*offered]}. Rename the robot's, "
+            f"as with --rename_map='{example}', or list those that it never has in "
+            "--policy.absent_cameras. For pi0-check, those are --rename-map and --absent-cameras"
         )
     return matched
 
