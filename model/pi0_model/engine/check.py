@@ -12,6 +12,7 @@ from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.comparison import differences, excess
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.made_up import made_up_input, with_guide
+from pi0_model.engine.slices import is_sliced
 from pi0_model.engine.workspace import sampler_for
 from pi0_model.errors import SetupError
 from pi0_model.network.model import Model
@@ -22,6 +23,7 @@ from pi0_model.transforms import ModelInput
 log = logging.getLogger(__name__)
 
 _PADDING = 3  # tokens that an observation leaves empty in its bucket, so that masks matter
+_TIMED_RUNS = 3
 
 
 class Case(NamedTuple):
@@ -76,7 +78,11 @@ class Check:
                 _verify_mask(engine, self.cases(bucket))
         engine.finish_warm_up()
         # Once more with another observation: it shows a stale input, and gives the first cost.
-        found += _verify(engine, self._cases[-1:])
+        # Beside other engines, no robot would be admitted to correct a cost that a stall inflated.
+        for _ in range(_TIMED_RUNS if is_sliced() else 1):
+            found += _verify(engine, self._cases[-1:])
+        if is_sliced():
+            engine.costs.keep_quickest()
         return Tolerance(*map(max, zip(*found, strict=True)))
 
     def _made_up(self, cameras: int, text: int, number: int = 0) -> ModelInput:

@@ -24,6 +24,12 @@ class CostTable:
         samples.append(seconds)
         self._seconds[bucket] = self._pick(samples)
 
+    def keep_quickest(self) -> None:
+        """For when each bucket's runs all did equal work, so the slower ones were disturbed."""
+        for bucket, samples in self._samples.items():
+            self._seconds[bucket] = min(samples)
+            self._samples[bucket] = deque([min(samples)], maxlen=_SAMPLES)
+
     def seconds(self, bucket: Bucket) -> float:
         """A bucket that has not run yet is scaled from the nearest one that has."""
         if bucket in self._seconds:

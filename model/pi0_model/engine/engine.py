@@ -37,7 +37,7 @@ class Engine:
         self.name = f"{plan.name}; {str(target.dtype).removeprefix('torch.')} on {target.device}"
         self._fixed_shapes = plan.fixed_shapes
         self._clock = clock_for(target.device, len(STAGES) + 1)
-        self._costs = self._new_costs()
+        self.costs = self._new_costs()
         self._ops = {(s, n): plan.ops(target, s, n) for s in STAGES for n in buckets.batches}
         self._graphs: dict[Hashable, Work] = {}
         self._rehearsed: set[Hashable] = set()
@@ -83,10 +83,10 @@ class Engine:
         if self.plan.compiled:
             self._compiler_stance = partial(torch.compiler.set_stance, "fail_on_recompile")
         # The times so far include compiling and other first-use costs.
-        self._costs = self._new_costs()
+        self.costs = self._new_costs()
 
     def cost(self, batch: int, cameras: int, tokens: int) -> float:
-        return self._costs.seconds(self.buckets.nearest(batch, cameras, tokens))
+        return self.costs.seconds(self.buckets.nearest(batch, cameras, tokens))
 
     def prefetch(self, items: Sequence[ModelInput]) -> None:
         if workspace := self._workspace:
@@ -145,7 +145,7 @@ class Engine:
         times = StageTimes(*self._clock.intervals_ms())
         usual_ms = sum(times[:2]) + times.denoise_ms * self.workspace.usual_work()
         working_share = 1 - waited_ms / sum(times) if waited_ms else 1
-        self._costs.record(padded, working_share * usual_ms / 1e3)
+        self.costs.record(padded, working_share * usual_ms / 1e3)
         return Result(actions, times)
 
     def _work(self, stage: Stage, bucket: Bucket, tuned_batch: int) -> Work:

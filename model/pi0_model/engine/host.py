@@ -41,7 +41,7 @@ class Host:
     """
 
     def __init__(self) -> None:
-        self._weights, self._shared = TensorStore(), Shared(TensorStore(), {})
+        self._weights, self._shared = TensorStore(), Shared(TensorStore(), {}, {})
         self._engines: WeakSet[Engine] = WeakSet()
         self._starting = threading.Lock()
 

@@ -12,6 +12,7 @@ from pi0_model.backends import compiled
 from pi0_model.checkpoint.store import TensorStore
 from pi0_model.engine.buckets import Buckets
 from pi0_model.engine.check import Check, with_progress
+from pi0_model.engine.costs import CostTable
 from pi0_model.engine.device import broke_device
 from pi0_model.engine.engine import Engine
 from pi0_model.engine.fallback import Failures, first_that_works
@@ -34,6 +35,7 @@ class Shared(NamedTuple):
 
     buffers: TensorStore
     tuned_plans: dict[str, Plan]
+    costs: dict[str, CostTable]
 
 
 def start_engine(model: Model | Callable[[], Model], recipe: Recipe, **options: Any) -> Engine:
@@ -44,7 +46,9 @@ def start_engine(model: Model | Callable[[], Model], recipe: Recipe, **options: 
     calls it again if a slower path needs weights that a faster one has converted.
     """
     weights = Weights(partial(frozen_copy, model) if isinstance(model, Model) else model)
-    return start_among_others(weights, recipe, Shared(TensorStore(), {}), is_alone=True, **options)
+    return start_among_others(
+        weights, recipe, Shared(TensorStore(), {}, {}), is_alone=True, **options
+    )
 
 
 def start_among_others(
@@ -126,4 +130,14 @@ def start_among_others(
         cache.save(engine.plan)
         return engine
 
-    return first_that_works(plans, build, target, failures, is_alone)
+    engine = first_that_works(plans, build, target, failures, is_alone)
+    if recipe.policy != "pi0_fast":  # whose time depends on what its weights decode
+        engine.costs = shared.costs.setdefault(_work_of(engine, recipe), engine.costs)
+    return engine
+
+
+def _work_of(engine: Engine, recipe: Recipe) -> str:
+    """Equal for engines that take equally long, so each knows what the others have measured."""
+    steps = recipe.action_horizon, recipe.num_steps, recipe.rtc_mode
+    images = recipe.image_size, recipe.black_slots
+    return repr((engine.name, engine.target.sizes, engine.buckets, steps, images))

@@ -1,6 +1,7 @@
 """Engines that share a process: what is held once, and that no action changes for it."""
 
 import gc
+import itertools
 import threading
 import weakref
 from dataclasses import replace
@@ -248,6 +249,27 @@ def test_a_path_that_broke_the_device_is_skipped_only_by_policies_that_have_it(d
     assert (unaffected.plan.name, unaffected.fallback) == ("eager, prepacked weights", None)
     slower = start(unaffected.plan.name)
     assert (slower.plan.name, slower.fallback) == ("eager", "a fault")
+
+
+def test_a_stall_during_a_live_start_does_not_stay_in_the_cost(demo, monkeypatch):
+    """No robot would be admitted at that cost, so no batch would ever correct it."""
+    host, stalls = Host(), []
+    base, _ = host.start(demo, CPU, FLOAT32)
+
+    def finish_warm_up(engine, finish=engine_module.Engine.finish_warm_up):
+        finish(engine)
+        times = itertools.chain([[1e6] * 3] * stalls.pop(), itertools.repeat([1.0] * 3))
+        engine._clock.intervals_ms = lambda: next(times)
+
+    monkeypatch.setattr(engine_module.Engine, "finish_warm_up", finish_warm_up)
+    monkeypatch.setattr(engine_module, "seconds_waited", lambda: 0)
+    stalls.append(100)
+    tuned, _ = host.start(fine_tune(demo, 1), CPU, FLOAT32, lambda work, _: work())
+    assert tuned.cost(1, 1, 10) == base.cost(1, 1, 10)
+    stalls.append(2)
+    other = replace(demo, recipe=replace(demo.recipe, num_steps=demo.recipe.num_steps + 1))
+    other, _ = host.start(other, CPU, FLOAT32, lambda work, _: work())
+    assert other.cost(1, 1, 10) < 1 and other.cost(1, 1, 10) != base.cost(1, 1, 10)
 
 
 def test_a_first_model_that_cannot_fit_is_refused_before_it_is_read(demo, monkeypatch):
