@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pi0_model.backends import fp8
 from pi0_model.backends.fp8 import Scaled
@@ -24,11 +25,11 @@ def project_qkv(tile: Tile, normed: Tensor, weight: Tensor, rope: Tensor, cache:
     (rows, width), (_, batch, _, head_dim) = normed.shape, cache.shape
     heads = len(weight) // head_dim - 2
     queries = normed.new_empty(rows, heads * head_dim)
-    columns = min(tile.columns, head_dim)
-    products.project_qkv[cdiv(rows, tile.rows), len(weight) // columns](
-        normed, weight, rope, cache, queries, rows, rows // batch, *cache.stride()[:2],
-        width, heads, head_dim, tile.rows, columns, math.gcd(tile.step, width),
-        **_tile_options(normed, tile),
+    tile = tile._replace(columns=min(tile.columns, head_dim), step=math.gcd(tile.step, width))
+    products.project_qkv[cdiv(rows, tile.rows), len(weight) // tile.columns](
+        _read(normed, tile.rows, tile), _read_in_two_runs(weight, head_dim // 2, tile),
+        rope, cache, queries, rows, rows // batch, *cache.stride()[:2], width, heads, head_dim,
+        **_product_options(normed, tile),
     )  # fmt: skip
     return queries
 
@@ -81,10 +82,14 @@ def _attend_in_splits(
 
 def gated_mlp(tile: Tile, normed: Tensor, weight: Matrix) -> Matrix:
     (rows, width), mlp_width = normed.shape, weight.shape[0] // 2
-    x, hidden, columns = _input_and_output(normed, weight, mlp_width, tile.columns // 2)
+    given, hidden, columns = _input_and_output(normed, weight, mlp_width, tile.columns // 2)
+    tile = tile._replace(columns=2 * columns, step=math.gcd(tile.step, width))
+    (x, x_scales), (matrix, matrix_scales) = _parts(given), _parts(weight)
+    tail = _read(x, tile.tail, tile) if tile.tail else None
     products.gated_mlp[cdiv(rows, tile.rows), mlp_width // columns](
-        *_parts(x), *_parts(weight), *_parts(hidden), rows, width, mlp_width,
-        tile.rows, 2 * columns, math.gcd(tile.step, width), **_tile_options(normed, tile),
+        _read(x, tile.rows, tile), tail, x_scales, _read_in_two_runs(matrix, mlp_width, tile),
+        matrix_scales, *_parts(hidden), rows, width, mlp_width, tile.tail,
+        **_product_options(normed, tile),
     )  # fmt: skip
     return hidden
 
@@ -109,10 +114,10 @@ def project(
 ) -> Matrix:
     rows, (out_width, width) = x.shape[:-1].numel(), weight.shape
     given, out, columns = _input_and_output(x, weight, out_width, tile.columns)
+    tile = tile._replace(columns=columns, step=math.gcd(tile.step, width))
     products.project[cdiv(rows, tile.rows), out_width // columns](
-        *_parts(given), *_parts(weight), *_parts(out), bias, rows,
-        width, out_width, bias.ndim > 1, activation,
-        tile.rows, columns, math.gcd(tile.step, width), **_tile_options(x, tile),
+        *_operands(given, weight, tile), *_parts(out), bias, rows,
+        width, out_width, bias.ndim > 1, activation, **_product_options(x, tile),
     )  # fmt: skip
     return out
 
@@ -183,12 +188,30 @@ def _input_and_output(
 def _new_scaled(like: Tensor, width: int, blocks: int) -> Scaled:
     return Scaled(
         like.new_empty(len(like), width, dtype=fp8.FORMAT),
-        like.new_empty(len(like), blocks, dtype=torch.float32),
+        like.new_empty(blocks, len(like), dtype=torch.float32).T,  # a step reads one block's
     )
 
 
 def _parts(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
     return matrix if isinstance(matrix, Scaled) else (matrix, None)
+
+
+def _operands(x: Matrix, weight: Matrix, tile: Tile) -> tuple[object, ...]:
+    """Each is followed by its scales."""
+    (left, left_scales), (right, right_scales) = _parts(x), _parts(weight)
+    return _read(left, tile.rows, tile), left_scales, _read(right, tile.columns, tile), right_scales
+
+
+def _read(matrix: Tensor, rows: int, tile: Tile) -> Tensor | TensorDescriptor:
+    """As a program takes it, which reads so many rows at once."""
+    return TensorDescriptor.from_tensor(matrix, [rows, tile.step]) if tile.tma else matrix
+
+
+def _read_in_two_runs(weight: Tensor, apart: int, tile: Tile) -> Tensor | TensorDescriptor:
+    if not tile.tma:
+        return weight
+    runs = weight.unflatten(0, (-1, apart))
+    return TensorDescriptor.from_tensor(runs, [2, tile.columns // 2, tile.step])
 
 
 def _partial_sums(form: Tile | str, branch: Any, weight: Any, residual: Tensor) -> Tensor:
@@ -202,10 +225,12 @@ def _partial_sums(form: Tile | str, branch: Any, weight: Any, residual: Tensor) 
     else:
         splits = math.gcd(form.splits, branch_width // _LEAST_STEP)
         step = math.gcd(form.step, branch_width // splits)
-    columns, partials = math.gcd(form.columns, width), residual.new_empty(rows, splits, width)
-    products.split_product[cdiv(rows, form.rows), width // columns, splits](
-        *_parts(branch), *_parts(weight), partials, rows, branch_width, width, splits,
-        form.rows, columns, step, **_tile_options(residual, form),
+    tile = form._replace(columns=math.gcd(form.columns, width), step=step)
+    # A whole sum is rounded once, as the library's is. Parts of one keep their bits.
+    partials = residual.new_empty(rows, splits, width, dtype=branch.dtype if splits == 1 else None)
+    products.split_product[cdiv(rows, tile.rows), width // tile.columns, splits](
+        *_operands(branch, weight, tile), partials, rows, branch_width, width, splits,
+        **_product_options(residual, tile),
     )  # fmt: skip
     return partials
 
@@ -239,3 +264,8 @@ def _options(like: Tensor, warps: int, stages: int = 1) -> dict[str, Any]:
 def _tile_options(like: Tensor, tile: Tile) -> dict[str, Any]:
     options = _options(like, tile.warps, tile.stages)
     return options | {"PREFETCH": tile.prefetch and options["OVERLAP"]}
+
+
+def _product_options(like: Tensor, tile: Tile) -> dict[str, Any]:
+    sides = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STEP": tile.step}
+    return _tile_options(like, tile) | sides | {"TMA": tile.tma}

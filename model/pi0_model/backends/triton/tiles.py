@@ -17,11 +17,15 @@ class Tile(NamedTuple):
     warps: int = 4
     splits: int = 1  # programs that share one sum
     prefetch: bool = False  # its weights, or keys and values, while earlier kernels still run
+    tma: bool = False  # a product's operands are fetched by the copy engine, from Hopper on
+    tail: int = 0  # the rows of a smaller last tile, in the gated MLP
 
 
 CUBLAS = "cuBLAS"  # the library's product, with the work after it in its epilogue or in our kernel
 UNTILED = "kernel"  # for a kernel that has nothing to tune
 _LEAN_QKV = Tile(64, 128, 64, 4, 8)  # the other large tiles spill registers in RoPE
+# Two of these fit on a multiprocessor, so one multiplies while the other stores its result.
+_PAIRED = Tile(128, 128, 64, 3, tma=True)
 
 Form = Tile | tuple[Tile, Tile] | str
 # By operation. "a+b" has a tile for each of two operations that work only together, and "prefetch"
@@ -55,16 +59,15 @@ def for_vision(batch: int) -> Candidates:
             *(Tile(64, 0, 64, 3), Tile(128, 0, 64, 2, 8)),
             *("CUDNN_ATTENTION", "FLASH_ATTENTION"),  # of torch's SDPBackend
         ],
-        "vision_qkv": [small, large],
-        "vision_close_branch": [CUBLAS, small if batch == 1 else large],
+        "vision_qkv": [small, large, _PAIRED],
+        "vision_close_branch": [CUBLAS, small._replace(tma=True) if batch == 1 else _PAIRED],
     }
 
 
 def for_vision_mlp(batch: int) -> Candidates:
-    large = Tile(128, 128, 64, 3, 8)
-    deep = Tile(128, 128, 64, 5, 8, splits=2 if batch == 1 else 1)
+    deep = Tile(128, 128, 64, 5, 8, splits=2 if batch == 1 else 1, tma=True)
     return {
-        "vision_mlp": [CUBLAS, large, Tile(128, 256, 64, 3, 8)],
+        "vision_mlp": [CUBLAS, _PAIRED, Tile(128, 128, 64, 3, 8)],
         "vision_close_mlp": [CUBLAS, deep, Tile(64, 128, 64, 4)],
     }
 
@@ -84,17 +87,19 @@ def for_prefix(batch: int) -> Candidates:
         "project_qkv": [
             Tile(64, 128, 64, 4) if batch == 1 else Tile(128, 128, 64, 3, 8),
             _LEAN_QKV,
+            Tile(64, 128, 64, 4, tma=True),
         ],
-        "close_branch": [CUBLAS, Tile(128, 128, 64, 5, 8)],
+        "close_branch": [CUBLAS, Tile(128, 128, 64, 5, 8, tma=True)],
         "norm": [UNTILED],
     }
 
 
 def for_prefix_mlp(batch: int) -> Candidates:
-    deep = Tile(128, 128, 64, 5, 8) if batch == 1 else Tile(128, 256, 64, 4, 8)
+    wide = Tile(128, 256, 64, 4, 8)
+    deep = Tile(128, 128, 64, 5, 8) if batch == 1 else wide
     return {
-        "gated_mlp": [Tile(128, 256, 64, 4, 8), Tile(128, 128, 64, 3, 8)],
-        "close_mlp": [CUBLAS, deep],
+        "gated_mlp": [wide._replace(tma=True, tail=64), _PAIRED, wide, Tile(128, 128, 64, 3, 8)],
+        "close_mlp": [CUBLAS, deep._replace(tma=True)],
     }
 
 
@@ -102,7 +107,9 @@ def for_prefix_fp8(batch: int) -> Candidates:
     """A block fixes the first tile's columns and the second's step."""
     large, small = Tile(128, 0, 128, 4, 8), Tile(64, 0, 64, 4, 8)
     deep, narrow = Tile(128, 128, 0, 5, 8), Tile(64, 128, 0, 4)
-    return {"gated_mlp+close_mlp": [(large, deep), (large, narrow), (small, narrow)]}
+    copied = large._replace(tma=True, tail=64)
+    pairs = [(copied, closing._replace(tma=True)) for closing in (deep, narrow)]
+    return {"gated_mlp+close_mlp": [*pairs, (large, deep), (small, narrow)]}
 
 
 def for_expert(batch: int) -> Candidates:

@@ -63,7 +63,7 @@ def half(*shape):
 
 
 def scaled(rows, columns, blocks=1):
-    return fp8.Scaled(torch.empty(rows, columns, dtype=fp8.FORMAT), torch.empty(rows, blocks))
+    return fp8.Scaled(torch.empty(rows, columns, dtype=fp8.FORMAT), torch.empty(blocks, rows).T)
 
 
 def gemma_arguments(batch, tokens, width, mlp_width, in_fp8=False):

@@ -54,7 +54,9 @@ def close(actual, expected):
 
 @pytest.mark.parametrize("tile", [Tile(64, 32, 128, 4), Tile(16, 16, 16, 2)])
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 50), (3, 7)])
-def test_project_qkv(tile, batch, tokens):
+@pytest.mark.parametrize("tma", [False, True])
+def test_project_qkv(tile, batch, tokens, tma):
+    tile = tile._replace(tma=tma)
     normed = torch.randn(batch * tokens, WIDTH)
     weight = torch.randn((HEADS + 2) * HEAD_DIM, WIDTH)
     rope = rope_table(torch.randint(900, (batch, tokens)), rope_frequencies(HEAD_DIM))
@@ -116,13 +118,25 @@ def test_a_full_size_euler_step_is_our_kernels_and_nothing_else(kind, batch, aro
     assert [two - one for one, two in zip(*counts, strict=True)] == [2 * 7 + around] * 2
 
 
-@pytest.mark.parametrize("tile", [Tile(64, 64, 128, 4), Tile(16, 32, 16, 2)])
-def test_gated_mlp(tile):
-    normed, weight = torch.randn(51, WIDTH), torch.randn(2 * 48, WIDTH) / 4
+@pytest.mark.parametrize(
+    "tile", [Tile(64, 64, 128, 4), Tile(16, 32, 16, 2), Tile(32, 32, 16, 2, tail=16)]
+)
+@pytest.mark.parametrize("rows", [48, 51])
+@pytest.mark.parametrize("tma", [False, True])
+def test_gated_mlp(tile, rows, tma):
+    tile = tile._replace(tma=tma)
+    normed, weight = torch.randn(rows, WIDTH), torch.randn(2 * 48, WIDTH) / 4
     close(launch.gated_mlp(tile, normed, weight), ops.gated_mlp(normed, weight))
 
 
-@pytest.mark.parametrize("form", [CUBLAS, Tile(16, 32, 32, 2), Tile(16, 32, 32, 2, splits=8)])
+@pytest.mark.parametrize(
+    "form",
+    [
+        CUBLAS,
+        Tile(16, 32, 32, 2),
+        *(Tile(16, 32, 32, 2, splits=8, tma=tma) for tma in (False, True)),
+    ],
+)
 @pytest.mark.parametrize(("adaptive", "per_row"), [(False, False), (True, False), (True, True)])
 def test_close_branch(form, adaptive, per_row):
     gate, scale, shift = torch.randn(3, 19, WIDTH) if per_row else torch.randn(3, WIDTH)
@@ -162,7 +176,9 @@ def test_vision_attend(head_dim):
     close(launch.vision_attend(Tile(64, 0, 64, 2), *arguments), ops.vision_attend(*arguments))
 
 
-@pytest.mark.parametrize("form", [CUBLAS, Tile(16, 32, 32, 2, splits=2)])
+@pytest.mark.parametrize(
+    "form", [CUBLAS, Tile(16, 32, 32, 2, splits=2), Tile(16, 32, 32, 2, tma=True)]
+)
 def test_siglips_mlp_at_a_width_that_is_no_power_of_two(form):
     opening = torch.randn(19, 48), torch.randn(96, 48) / 4, torch.randn(96)
     hidden = ops.vision_mlp(*opening)
@@ -199,10 +215,11 @@ def rounding_as_a_gpu(monkeypatch):
 
 @pytest.mark.usefixtures("rounding_as_a_gpu")
 @pytest.mark.parametrize("vision", [False, True])
-def test_fp8_kernels_round_as_their_emulation_does(vision):
+@pytest.mark.parametrize("tma", [False, True])
+def test_fp8_kernels_round_as_their_emulation_does(vision, tma):
     emulated = fp8.Fp8().ops(ops.PLAIN, Target(None, torch.device("cpu"), torch.bfloat16), {})
     opens, closes = ("vision_mlp", "vision_close_mlp") if vision else ("gated_mlp", "close_mlp")
-    tile, width, mlp_width = Tile(16, 32, 32, 2, splits=2), 96 if vision else WIDTH, 512
+    tile, width, mlp_width = Tile(16, 32, 32, 2, splits=2, tma=tma), 96 if vision else WIDTH, 512
     normed = torch.randn(19, width) * torch.logspace(-2, 2, 19)[:, None]
     normed[3] = 0
     up = torch.randn(mlp_width if vision else 2 * mlp_width, width) / 8
