@@ -17,6 +17,7 @@ from pi0_model.engine.clocks import clock_for
 from pi0_model.engine.comparison import differences, excess
 from pi0_model.engine.cuda_graphs import Work, capture
 from pi0_model.engine.device import broke_device
+from pi0_model.engine.memory import is_out_of_memory
 from pi0_model.engine.plan import Plan, Tuned
 from pi0_model.engine.slices import uninterrupted
 from pi0_model.engine.workspace import Workspace
@@ -141,7 +142,8 @@ class _Trials:
                 work = capture(work)
             traces = self._traces(self._untuned | {tried.stage: work})
         except Exception as error:
-            if broke_device(error, self._target.device):
+            # Memory may be short only for now, and the choices are saved for later starts.
+            if is_out_of_memory(error) or broke_device(error, self._target.device):
                 raise
             if not BACKENDS[tried.backend].is_too_large(error):
                 log.warning("dropping the choice %s, which fails: %.600r", choice, error)

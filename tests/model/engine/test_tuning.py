@@ -113,6 +113,20 @@ def test_saved_choices_are_checked_and_tuned_again_if_they_are_wrong(start, monk
     assert [start(), start()] == [(plan, True), (plan, False)]
 
 
+def test_choices_are_not_saved_while_memory_is_short(start, monkeypatch, tmp_path):
+    def short_of_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def ops(self, below, target, choice, usual=Forms.ops):
+        hungry = {op: short_of_memory for op, form in choice.items() if form == 0.5}
+        return replace(usual(self, below, target, choice), **hungry)
+
+    monkeypatch.setattr(Forms, "ops", ops)
+    with pytest.raises(SetupError, match="out of memory"):
+        start()
+    assert not list(tmp_path.glob("pi0-tuning/*"))
+
+
 def test_a_cache_that_cannot_be_written_only_means_tuning_again(start, tmp_path, caplog):
     (tmp_path / "pi0-tuning").touch()
     assert start()[1] and start()[1] and "cannot save" in caplog.text
