@@ -293,7 +293,7 @@ def test_a_running_server_follows_upgrades_and_its_pod_stays(cluster, tmp_path):
     mount_volumes(cluster, pod, tmp_path)
     flags = [image.under(tmp_path, argument) for argument in pod["containers"][0]["args"]]
     with ServerProcess(*flags, "--host=127.0.0.1") as server:
-        canary = "checkpoint=demo", "share=0.1", "recipe.num_steps=4", "recipe.control_hz=12.5"
+        canary = "checkpoint=demo", "share=0.1", "recipe.rtc_max_guidance_weight=2.5"
         settings = ",".join(f"policies.fold.canary.{setting}" for setting in canary)
         fingerprints = upgrade(settings, ("fold", "canary"), ("fold", "current"))
         assert fingerprints["canary"] != fingerprints["current"]
