@@ -19,7 +19,8 @@ _STREAMS_PER_ID = 4  # a live one, and dead ones that have not timed out yet
 class _Reservation:
     needs: Needs
     can_be_on_time: bool  # if not, nothing is held back for it, and it runs in the slack
-    asked_at: float = -math.inf
+    claimed_at: float = -math.inf  # when its latest request arrived
+    asked_at: float = -math.inf  # likewise, of the latest that has reached the queue
     expires_at: float = math.inf
     next_turn: float = -math.inf  # when its next request would come, if all had kept to its rate
 
@@ -59,14 +60,18 @@ class Admission:
             return True
         if robot not in self._held and not self._hold(robot, reservation, now):
             return False
-        reservation.asked_at = now
+        reservation.claimed_at = now
         self._prolong(reservation, now)
         return True
 
     def observe(self, robot: Hashable, cameras: int, tokens: int) -> None:
-        """A robot that sends more cameras than it declared must fit anew, at its next claim."""
+        """For each request that reaches the queue. Until then, time is still held back for it.
+
+        A robot that sends more cameras than it declared must fit anew, at its next claim.
+        """
         if (reservation := self._declared.get(robot)) is None:
             return
+        reservation.asked_at = reservation.claimed_at
         needs = reservation.needs
         if cameras > needs.cameras:
             self._release(robot)

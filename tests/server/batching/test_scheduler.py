@@ -198,3 +198,13 @@ def test_the_slack_for_other_work_counts_the_requests_that_wait():
     assert scheduler.slack_seconds(0.1) == pytest.approx(0.16 - 0.1 - 0.052)
     scheduler.take(0.1)
     assert scheduler.slack_seconds(0.2) == pytest.approx(0.925 - 0.2 - 0.052)
+
+
+def test_a_request_whose_frames_are_still_being_read_leaves_no_slack():
+    scheduler = Scheduler()
+    scheduler.admission.admit("robot", Needs(SLOW, 2, 0.5, 3, 20), 0.0)
+    scheduler.add(job("other", engine=SLOW))
+    scheduler.admission.claim("robot", 0.5)
+    assert not scheduler.take(0.505) and scheduler.slack_seconds(0.505) < 0.1
+    scheduler.add(job("robot", deadline=1.0, arrived=0.51, engine=SLOW))
+    assert [job.robot for job in scheduler.take(0.51)] == ["robot"]
