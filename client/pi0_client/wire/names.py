@@ -23,9 +23,13 @@ def read_policy_name(name: str | None) -> str:
     return "" if name is None else _read_name(name, "a policy's")
 
 
+def in_one_form(name: str) -> str:
+    """So that a name is found however its accents were typed."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
 def _read_name(name: str, whose: str) -> str:
-    """In one form, so that a name is found however its accents were typed."""
-    text = unicodedata.normalize("NFC", name).strip() if isinstance(name, str) else ""
+    text = in_one_form(name) if isinstance(name, str) else ""
     if not 0 < len(text) <= LONGEST_ROBOT_NAME or any("\ud800" <= c <= "\udfff" for c in text):
         raise ValueError(f"{whose} name must be text of 1 to {LONGEST_ROBOT_NAME} characters")
     return text

@@ -1,6 +1,5 @@
 """The settings that say which checkpoint to load, and how to run it."""
 
-import unicodedata
 from pathlib import Path
 from typing import Literal
 
@@ -17,8 +16,8 @@ OF_ONE_CHECKPOINT = (
 
 
 def normalize_name(name: str) -> str:
-    """In one form, however its accents were typed. One that is far too long is cut short."""
-    return unicodedata.normalize("NFC", name[: 8 * names.LONGEST_ROBOT_NAME]).strip()
+    """For a name from the wire. One that is far too long is cut short."""
+    return names.in_one_form(name[: 8 * names.LONGEST_ROBOT_NAME])
 
 
 def read_policy_name(written: str) -> str:
