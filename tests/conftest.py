@@ -20,10 +20,11 @@ from pi0_model.checkpoint.load import open_checkpoint
 from pi0_server.access.access import Access
 from pi0_server.catalog import catalog, updater
 from pi0_server.fleet.holds import Holds
-from pi0_server.policies.loading import CheckpointLoader, load_policy
+from pi0_server.policies.loading import CheckpointLoader
 from pi0_server.server import Server
 from pi0_server.settings import Settings
 from testkit import reference
+from testkit.loading import load_policy
 from testkit.modelled import GivenLoader
 from testkit.policies_file import PoliciesFile
 from testkit.waiting import wait_until

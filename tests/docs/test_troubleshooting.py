@@ -22,10 +22,10 @@ from pi0_model.checkpoint.load import open_checkpoint
 from pi0_model.engine.device import choose_device
 from pi0_model.errors import SetupError
 from pi0_server.access.access import Access, read_access
-from pi0_server.policies.loading import load_policy
 from pi0_server.settings import Settings
 from testkit import reference
 from testkit.keys import write_keys
+from testkit.loading import load_policy
 from testkit.waiting import wait_until
 from tests.conftest import HeldEngine
 from tests.docs.pages import ROOT, read_page

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from pi0_server.policies.loading import load_policy
 from pi0_server.settings import Settings
 from testkit import in_lerobot
+from testkit.loading import load_policy
 from testkit.policies_file import PoliciesFile
 
 FAULTS = ("none", "swapped", "reordered", "reordered_with_names", "centimetres", "half_rate")

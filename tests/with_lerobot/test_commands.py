@@ -7,9 +7,9 @@ import threading
 import numpy as np
 import pytest
 
-from pi0_server.policies.loading import load_policy
 from pi0_server.settings import Settings
 from testkit import in_lerobot, modelled, reference
+from testkit.loading import load_policy
 
 ROVER = (*(f"arm{i}" for i in range(13)), "base.vel")
 

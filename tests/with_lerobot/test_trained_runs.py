@@ -9,9 +9,9 @@ import torch
 
 from pi0_client import PolicyClient
 from pi0_model.transforms.action_tokens import UNUSED
-from pi0_server.policies.loading import load_policy
 from pi0_server.settings import Settings
 from testkit import reference
+from testkit.loading import load_policy
 from testkit.server_process import ServerProcess, http_get
 
 

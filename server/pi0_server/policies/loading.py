@@ -85,14 +85,6 @@ class CheckpointLoader:
         return Policy(transforms, engine, fingerprint, device_bytes, fallback)
 
 
-def load_policy(settings: PolicySettings) -> Policy:
-    """One that shares nothing."""
-    loader = CheckpointLoader(settings.device)
-    policy = loader.start(settings)
-    loader.prepare_to_serve()
-    return policy
-
-
 def open_with(settings: PolicySettings) -> Checkpoint:
     return open_checkpoint(
         settings.checkpoint,
