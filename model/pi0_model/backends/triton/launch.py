@@ -188,7 +188,8 @@ def _input_and_output(
 def _new_scaled(like: Tensor, width: int, blocks: int) -> Scaled:
     return Scaled(
         like.new_empty(len(like), width, dtype=fp8.FORMAT),
-        like.new_empty(blocks, len(like), dtype=torch.float32).T,  # a step reads one block's
+        # Stored block by block, since a product's step reads one block's scale for every row.
+        like.new_empty(blocks, len(like), dtype=torch.float32).T,
     )
 
 
@@ -226,7 +227,7 @@ def _partial_sums(form: Tile | str, branch: Any, weight: Any, residual: Tensor) 
         splits = math.gcd(form.splits, branch_width // _LEAST_STEP)
         step = math.gcd(form.step, branch_width // splits)
     tile = form._replace(columns=math.gcd(form.columns, width), step=step)
-    # A whole sum is rounded once, as the library's is. Parts of one keep their bits.
+    # An unsplit sum is rounded to the branch's dtype, as cuBLAS does. Partial sums stay float32.
     partials = residual.new_empty(rows, splits, width, dtype=branch.dtype if splits == 1 else None)
     products.split_product[cdiv(rows, tile.rows), width // tile.columns, splits](
         *_operands(branch, weight, tile), partials, rows, branch_width, width, splits,
