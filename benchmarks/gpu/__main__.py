@@ -13,6 +13,7 @@ import platform
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -22,18 +23,22 @@ from benchmarks.gpu import CHECKOUT
 from benchmarks.gpu.parts import PARTS, Bench
 
 
-class Tee:
-    def __init__(self, *files) -> None:
-        self._files = files
+class Report:
+    """Only the first process writes it: a part could be killed between the two writes."""
 
-    def write(self, text: str) -> None:
-        for file in self._files:
-            file.write(text)
-        self.flush()
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
 
-    def flush(self) -> None:
-        for file in self._files:
-            file.flush()
+    def add(self, line: str) -> None:
+        print(line, flush=True)
+        with self._path.open("a") as file:
+            print(line, file=file)
+
+    def add_all(self, pipe: int) -> None:
+        with open(pipe, errors="replace") as lines:
+            for line in lines:
+                self.add(line.removesuffix("\n"))
 
 
 def commit() -> str:
@@ -44,8 +49,11 @@ def commit() -> str:
         return "unknown"
 
 
-def in_its_process(part: str, arguments: argparse.Namespace) -> None:
+def in_its_process(part: str, arguments: argparse.Namespace, pipe: int) -> None:
     os.setsid()  # so that the compilers and the server that it starts end with it
+    sys.stdout = os.fdopen(pipe, "w", buffering=1)
+    logging.basicConfig(stream=sys.stdout, format="%(relativeCreated)7d ms  %(message)s")
+    logging.getLogger("pi0_model.engine").setLevel(logging.INFO)
     try:
         bench = Bench(arguments.device, arguments.tiny)
         print(bench.describe())
@@ -56,12 +64,16 @@ def in_its_process(part: str, arguments: argparse.Namespace) -> None:
     sys.exit(bool(bench.failures))
 
 
-def run_part(part: str, arguments: argparse.Namespace, seconds: float) -> int | None:
+def run_part(part: str, arguments: argparse.Namespace, seconds: float, report: Report) -> int | None:
     """Its exit status, or None if its time ran out."""
     # Forking saves importing torch again. It is safe because this process never uses CUDA.
     context = multiprocessing.get_context("fork")
-    process = context.Process(target=in_its_process, args=(part, arguments))
+    reading, writing = os.pipe()
+    process = context.Process(target=in_its_process, args=(part, arguments, writing))
     process.start()
+    os.close(writing)
+    relay = threading.Thread(target=report.add_all, args=(reading,))
+    relay.start()
     try:
         process.join(seconds)
         return process.exitcode
@@ -69,6 +81,7 @@ def run_part(part: str, arguments: argparse.Namespace, seconds: float) -> int | 
         process.kill()
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        relay.join()
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -87,25 +100,22 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments, started = parse_arguments(), time.monotonic()
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    sys.stdout = Tee(sys.stdout, arguments.out.open("a"))
-    logging.basicConfig(stream=sys.stdout, format="%(relativeCreated)7d ms  %(message)s")
-    logging.getLogger("pi0_model.engine").setLevel(logging.INFO)
-    print(
+    report = Report(arguments.out)
+    report.add(
         f"{time.strftime('%Y-%m-%d %H:%M')}, commit {arguments.commit or commit()}, "
         f"{platform.system()} {platform.release()}; imports took {time.process_time():.1f} s of CPU"
     )
     failed, left = [], arguments.parts or list(PARTS)
     while left and (seconds := started + 60 * arguments.minutes - time.monotonic()) > 0:
-        print(f"\n== {left[0]}, at {time.monotonic() - started:.0f} s")
-        if (status := run_part(left[0], arguments, seconds)) is None:
+        report.add(f"\n== {left[0]}, at {time.monotonic() - started:.0f} s")
+        if (status := run_part(left[0], arguments, seconds, report)) is None:
             break
         part = left.pop(0)
         if status:
             failed.append(part)
-    print(f"\nfailed: {' '.join(failed) or 'nothing'}; saved in {arguments.out}")
+    report.add(f"\nfailed: {' '.join(failed) or 'nothing'}; saved in {arguments.out}")
     if left:
-        print(f"out of time; go on with: python -m benchmarks.gpu {' '.join(left)}")
+        report.add(f"out of time; go on with: python -m benchmarks.gpu {' '.join(left)}")
     sys.exit(1 if failed else 3 if left else 0)
 
 
