@@ -35,6 +35,12 @@ class Measured(NamedTuple):
     peak_gib: float
     details: str
 
+    def __str__(self) -> str:
+        return (
+            f"{np.median(self.ms):.1f} ms a chunk ({min(self.ms):.1f} to {max(self.ms):.1f}); "
+            f"peak memory {self.peak_gib:.2f} GiB\n    {self.details}"
+        )
+
 
 class Contender:
     """A server from `checkout`. The client and the installed packages are always these."""
@@ -115,17 +121,13 @@ def compare(policy: str, arguments: argparse.Namespace) -> bool:
     if arguments.lerobot_python:
         results["LeRobot"] = run_lerobot(folder, observation, arguments)
     errors, (last_name, last) = [], list(results.items())[-1]
-    for name, (actions, ms, peak_gib, details) in results.items():
-        print(
-            f"{policy}, {name}: {np.median(ms):.1f} ms a chunk ({min(ms):.1f} to {max(ms):.1f}); "
-            f"peak memory {peak_gib:.2f} GiB\n    {details}",
-            flush=True,
-        )
+    for name, result in results.items():
+        print(f"{policy}, {name}: {result}", flush=True)
         if name != last_name:
-            errors.append(relative_error(actions, last.actions))
+            errors.append(relative_error(result.actions, last.actions))
+            ratio = np.median(last.ms) / np.median(result.ms)
             print(
-                f"    {np.median(last.ms) / np.median(ms):.2f} times as fast as {last_name}; "
-                f"actions {errors[-1]:.1e} apart",
+                f"    {ratio:.2f} times as fast as {last_name}; actions {errors[-1]:.1e} apart",
                 flush=True,
             )
     return not arguments.lerobot_python or all(error < AGREEMENT for error in errors)

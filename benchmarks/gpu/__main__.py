@@ -64,7 +64,9 @@ def in_its_process(part: str, arguments: argparse.Namespace, pipe: int) -> None:
     sys.exit(bool(bench.failures))
 
 
-def run_part(part: str, arguments: argparse.Namespace, seconds: float, report: Report) -> int | None:
+def run_part(
+    part: str, arguments: argparse.Namespace, seconds: float, report: Report
+) -> int | None:
     """Its exit status, or None if its time ran out."""
     # Forking saves importing torch again. It is safe because this process never uses CUDA.
     context = multiprocessing.get_context("fork")

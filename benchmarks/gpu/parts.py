@@ -101,7 +101,7 @@ def server(bench: Bench) -> None:
         importlib.import_module("pi0_server.command")
     except ImportError as error:
         return print(f"skipped, since the server cannot run here: {error}")
-    from benchmarks.full_size_server import run_ours
+    from benchmarks.full_size_server import run_servers
 
     if bench.tiny:
         folder, flags = reference.checkpoint("lerobot_pi0"), ["--tokenizer", reference.TOKENIZER]
@@ -113,8 +113,11 @@ def server(bench: Bench) -> None:
         repeats=10 * bench.repeats,
         robots=[40] if bench.on_gpu else [],
         server_flags=flags,
+        int8=False,
+        beside=None,
     )
-    run_ours(CHECKOUT, folder, full_size.observation("pi0"), options)
+    (measured,) = run_servers(folder, full_size.observation("pi0"), options).values()
+    print(f"     through the client: {measured}")
 
 
 def pi05(bench: Bench) -> None:

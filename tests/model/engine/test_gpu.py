@@ -10,6 +10,7 @@ from testkit import gpu_checks, reference
 from testkit.gpu_checks import Subject
 
 GPU = torch.device("cuda", 0)
+A_GPU_MACHINE_MAY_LACK = ("grpc", "pydantic", "pi0_server", "tensorstore", "xxhash", "zstandard")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
 
 
@@ -47,9 +48,7 @@ def test_lerobots_token_ids():
     assert_passed(gpu_checks.fast_ids(GPU))
 
 
-def rehearse(tmp_path, *arguments):
-    """On the CPU, and without the packages that a GPU machine may lack."""
-    absent = ("grpc", "pydantic", "pi0_server", "tensorstore", "xxhash", "zstandard")
+def rehearse(tmp_path, *arguments, absent=A_GPU_MACHINE_MAY_LACK):
     start = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     start += "; from benchmarks.gpu.__main__ import main; main()"
     flags = ["--device", "cpu", "--tiny", "--out", tmp_path / "saved.txt"]
@@ -65,6 +64,11 @@ def test_a_rehearsal_of_the_benchmark(tmp_path):
     status, printed = rehearse(tmp_path, *parts)
     assert status == 0, printed
     assert printed.count("against LeRobot") == 12 and "the server cannot run here" in printed
+
+
+def test_a_rehearsal_through_a_server(tmp_path):
+    status, printed = rehearse(tmp_path, "server", absent=())
+    assert status == 0 and "through the client: " in printed, printed
 
 
 @pytest.mark.parametrize(
