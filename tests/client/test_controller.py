@@ -328,12 +328,13 @@ def test_an_error_in_on_chunk_is_the_callers_own(replica, arm):
 
 
 def test_it_goes_on_after_an_interrupt_that_the_caller_caught(replica, arm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt  # not by a signal, which a background job ignores
+
     robot = arm(replica())
     robot.move(25)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            type(robot.policy._link), "submit", lambda *_: signal.raise_signal(signal.SIGINT)
-        )
+        patch.setattr(type(robot.policy._link), "submit", interrupt)
         robot.move(25)
     assert robot.tick() is None and "KeyboardInterrupt" in robot.policy.statistics.problem
     robot.move(60)

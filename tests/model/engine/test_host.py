@@ -296,6 +296,8 @@ def test_a_converted_matrix_gives_the_plain_one_back(name, error, layer):
     """At shapes that are padded, and that int8 cuts into slices."""
     shape = (2 * 4112, 48) if layer.endswith("gate_up") else (48, 4112)
     plain = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    if name == "onednn" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        plain = plain.float()
     recovered = BACKENDS[name].plain_weight(layer, BACKENDS[name].weight(layer, plain))
     difference = recovered[: shape[0], : shape[1]].float() - plain
     assert difference.norm() <= error * plain.float().norm()

@@ -182,6 +182,7 @@ def test_a_hub_id_is_downloaded_and_then_works_offline(site, tmp_path):
 
     def check(hub_id, offline, *more):
         hub = {"HF_ENDPOINT": site.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline}
+        hub["HF_HUB_ETAG_TIMEOUT"] = "10"  # a caller's own may be more than a plain socket takes
         flags = ["--check", "--checkpoint", hub_id, "--tokenizer", reference.TOKENIZER]
         return subprocess.run(
             [*COMMAND, *flags, *more], env=os.environ | hub, capture_output=True, text=True
