@@ -1,6 +1,7 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(file < .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 # The oldest supported client dependencies have wheels for Python 3.10 and 3.11.
-FLOOR_PYTHON ?= $(PYTHON)
+FLOOR_PYTHON ?= PYENV_VERSION=3.10 python3.10
 BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
@@ -10,7 +11,7 @@ STUBS ?= proto
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
 
-test: .venv/dev-installed .venv-openpi/installed
+test: .venv/dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Compiles every candidate kernel for each kind of GPU, with the newest Triton and torch 2.11's.
@@ -36,7 +37,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/dev-installed .venv-lerobot/installed .venv-ros/installed .venv-openpi/installed .venv-openvino/installed
+benchmark: .venv/dev-installed .venv-lerobot/installed .venv-ros/installed .venv-openvino/installed
 	$(BIN)/python -m benchmarks.around_engine
 	$(BIN)/python -m benchmarks.round_trip
 	$(BIN)/python -m benchmarks.fleet
@@ -62,21 +63,22 @@ check-stubs:
 	$(MAKE) stubs STUBS=build/stubs
 	for file in build/stubs/pi0_proto/*; do diff -u "proto/pi0_proto/$${file##*/}" "$$file" || exit 1; done
 
-# The base install, on its oldest dependencies, against a current server.
+# The base install and openpi's client, on the oldest dependencies, against a current server.
 check-floor: .venv/dev-installed .venv-floor/installed
 	$(FLOOR)/pip install --quiet --constraint requirements/floor.txt .
 	! $(FLOOR)/python -c "import torch" 2>/dev/null
 	CLIENT_PYTHON="$(CURDIR)/$(FLOOR)/python" $(BIN)/pytest tests/client/test_install.py \
-		tests/docs/test_python.py::test_a_robots_sample_moves_it
+		tests/docs/test_python.py::test_a_robots_sample_moves_it \
+		tests/server/endpoints/test_openpi_port.py::test_openpis_own_client_gets_openpis_actions
 
-# The Dockerfile's own steps, without Docker. `python` must be 3.12, as in the image.
+# The Dockerfile's own steps, without Docker. `python` must be the image's version.
 check-image: .venv/dev-installed
 	rm -rf build/image
 	$(BIN)/python -m tests.deployment.image build/image
 
-# torch 2.16 is the first whose packages pass `pip check` on ARM. One file serves both processors.
-PINS = echo torch==2.16.0 | uv pip compile pyproject.toml --extra server --constraints - \
-	--no-header --no-annotate --python-version 3.12 --python-platform
+# One file serves both processors.
+PINS = uv pip compile pyproject.toml --extra server --no-header --no-annotate \
+	--python-version $(PYTHON_VERSION) --python-platform
 pins:
 	mkdir -p build
 	$(PINS) x86_64-manylinux_2_28 > build/pins.txt
@@ -91,23 +93,19 @@ $(BIN)/python:
 	$(BIN)/pip install --editable ".[server]"
 	touch $@
 
-.venv/dev-installed: pyproject.toml requirements/dev.txt | $(BIN)/python
+.venv/dev-installed: pyproject.toml requirements/dev.txt requirements/openpi.txt | $(BIN)/python
 	$(BIN)/pip install --editable ".[server]" --requirement requirements/dev.txt
+	$(BIN)/pip install --no-deps --requirement requirements/openpi.txt
 	touch $@ .venv/server-installed
 
-.venv-floor/installed: requirements/floor.txt
+.venv-floor/installed: requirements/floor.txt requirements/openpi.txt
 	$(FLOOR_PYTHON) -m venv .venv-floor
-	$(FLOOR)/pip install --quiet --requirement requirements/floor.txt
+	$(FLOOR)/pip install --quiet --requirement requirements/floor.txt \
+		--requirement requirements/openpi.txt
 	touch $@
 
 build/oldest-triton/installed: | $(BIN)/python
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0
-	touch $@
-
-# openpi's own client pins numpy 1.x.
-.venv-openpi/installed: requirements/openpi.txt
-	$(PYTHON) -m venv .venv-openpi
-	.venv-openpi/bin/pip install --quiet --requirement requirements/openpi.txt
 	touch $@
 
 .venv-openvino/installed: requirements/openvino.txt
@@ -122,7 +120,7 @@ build/oldest-triton/installed: | $(BIN)/python
 	touch $@
 
 .venv-ros/installed: requirements/ros.txt pyproject.toml client/ros2/setup.py
-	PYENV_VERSION=3.11 python3.11 -m venv .venv-ros
+	$(PYTHON) -m venv .venv-ros
 	.venv-ros/bin/pip install --quiet --requirement requirements/ros.txt \
 		--editable . --editable client/ros2
 	touch $@

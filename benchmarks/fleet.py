@@ -162,7 +162,7 @@ def openpi() -> None:
             for shape in shapes:
                 arguments = server.wait_for(r"ws://\S+")[0], str(robots), shape
                 print(f"{model}, {robots} openpi clients, {shape}, {rule}: ", end="", flush=True)
-                robots_script = [".venv-openpi/bin/python", "-c", OPENPI_ROBOTS, *arguments]
+                robots_script = [sys.executable, "-c", OPENPI_ROBOTS, *arguments]
                 subprocess.run(robots_script, check=True)
 
 

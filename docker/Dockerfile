@@ -1,13 +1,13 @@
 # From the repository's root: docker build -f docker/Dockerfile -t pi0-serve:0.3.0 .
 # CUDA comes in torch's wheels, so the host needs only NVIDIA's driver and container toolkit.
-FROM python:3.12-slim-bookworm AS build
+FROM python:3.14-slim-bookworm AS build
 RUN python -m venv /opt/pi0
 COPY docker/requirements.txt /source/requirements.txt
 RUN /opt/pi0/bin/pip install --no-cache-dir --no-deps --requirement /source/requirements.txt
 COPY . /source
 RUN /opt/pi0/bin/pip install --no-cache-dir --no-deps /source && /opt/pi0/bin/pip check
 
-FROM python:3.12-slim-bookworm
+FROM python:3.14-slim-bookworm
 # Triton and Inductor compile at run time.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/* \

@@ -1,7 +1,7 @@
 """The Dockerfile, followed without Docker: python -m tests.deployment.image FOLDER
 
 It runs the build stage's own steps under FOLDER, which takes 6 GB, and then the entry point with
-the image's environment. It needs what the base image has: Python 3.12 as `python`, and g++.
+the image's environment. It needs what the base image has: Python 3.14 as `python`, and g++.
 """
 
 import json

@@ -23,7 +23,7 @@ from testkit.keys import SERVER_SETTINGS
 from tests.client.test_install import CLIENT_PYTHON
 from tests.docs import robot
 from tests.docs.pages import ADDRESS, samples_in
-from tests.server.endpoints.test_openpi_port import DROID, OPENPI_PYTHON
+from tests.server.endpoints.test_openpi_port import DROID
 
 
 def importing(package):
@@ -73,13 +73,12 @@ def test_a_lerobot_robots_sample_moves_each_joint_by_its_name(sample, serve):
 
 @pytest.mark.parametrize("sample", OPENPI, ids=str)
 def test_a_sample_for_openpis_client_moves_a_robot(sample, serve, make_policy):
-    assert OPENPI_PYTHON.exists(), "make test installs openpi's client"
     with serve(make_policy(DROID, reference.AS_UPSTREAM), policy_name="fold") as server:
         port = server.openpi_url.rpartition(":")[2]
         code = ADDRESS.sub(f"127.0.0.1:{port}", sample.text)
         code = re.sub(r'"[\w.-]+", 8000', f'"127.0.0.1", {port}', code)
         assert port in code, "name the server as HOST:PORT, or by its host and 8000"
-        assert actions_sent(OPENPI_PYTHON, "Droid", code).shape == (30, 8)
+        assert actions_sent(CLIENT_PYTHON, "Droid", code).shape == (30, 8)
 
 
 @pytest.mark.parametrize("sample", MODEL, ids=str)

@@ -23,10 +23,9 @@ from pi0_server.policies.inputs import Incoming, is_quick, read_request
 from testkit import reference, wire
 from testkit.server_process import http_get
 from testkit.waiting import wait_until
+from tests.client.test_install import CLIENT_PYTHON
 from tests.conftest import HeldEngine
 
-ROOT = reference.DATA.parents[1]
-OPENPI_PYTHON = ROOT / ".venv-openpi/bin/python"
 ALOHA, DROID, LIBERO = reference.OPENPI[:3]
 
 
@@ -101,8 +100,7 @@ def servers(make_policy, serve):
 
 
 def run_openpi_client(script, *arguments, message=b""):
-    assert OPENPI_PYTHON.exists(), "make test installs openpi's client"
-    command = [OPENPI_PYTHON, "-c", script, *arguments]
+    command = [CLIENT_PYTHON, "-c", script, *arguments]
     result = subprocess.run(command, input=message, capture_output=True, timeout=120)
     assert result.returncode == 0, result.stderr.decode()
     return json.loads(result.stdout)

@@ -77,4 +77,4 @@ def joint_ranges(futures: Sequence[Array]) -> Array:
     """A joint that barely moves gets the usual range, since its own is only its sensor's noise."""
     ranges = np.ptp(np.concatenate(futures), axis=0)
     usual = np.median(ranges[ranges > 0]) if ranges.any() else 1.0
-    return np.where(ranges < usual / 100, usual, ranges)
+    return np.asarray(np.where(ranges < usual / 100, usual, ranges))

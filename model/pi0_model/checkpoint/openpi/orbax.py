@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 import threading
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -22,7 +21,6 @@ Block = tuple[slice, ...]
 
 _DTYPES = {"<f4": torch.float32, "<f2": torch.float16, "bfloat16": torch.bfloat16}
 _READ_BYTES = 2**22
-_READS_RANGES = sys.version_info >= (3, 11)  # tensorstore's last release for 3.10 cannot
 
 
 class Part(NamedTuple):
@@ -197,8 +195,7 @@ class _StoredValue:
 def _is_plain_zstd(encoding: dict[str, Any]) -> bool:
     """Zarr 2, as openpi writes it."""
     return (
-        _READS_RANGES
-        and (encoding.get("compressor") or {}).get("id") == "zstd"
+        (encoding.get("compressor") or {}).get("id") == "zstd"
         and (encoding["order"], encoding["filters"]) == ("C", None)
         and encoding["dtype"] in _DTYPES
     )

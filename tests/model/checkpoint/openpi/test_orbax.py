@@ -55,7 +55,6 @@ def test_every_layout_gives_the_same_weights(editable, monkeypatch, layout):
     torch.testing.assert_close(weights_of(copy), expected, rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.skipif(not orbax._READS_RANGES, reason="this tensorstore reads only whole chunks")
 def test_openpis_own_encoding_is_decompressed_once_and_never_whole(editable, monkeypatch):
     checkpoint, started = editable("openpi_pi05_droid").open(), []
     start = orbax._StreamedChunk._start_over
