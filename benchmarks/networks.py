@@ -42,9 +42,7 @@ def run_episodes(address, seeds):
 
 
 def late():
-    with ServerProcess(
-        "--checkpoint", "demo", "--max-batch", 8, env={"OMP_NUM_THREADS": "1"}
-    ) as server:
+    with ServerProcess("--checkpoint", "demo", "--max-batch", 8) as server:
         for latest in (0.4, 1.0):
             faults, seeds = Faults(late_share=0.2, late_by=(0.3, latest)), deque(range(EPISODES))
             with Relay(server.address, faults) as relay, ThreadPoolExecutor(DEMO_ROBOTS) as threads:

@@ -29,7 +29,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with (
-            ServerProcess("--checkpoint", "demo", env={"OMP_NUM_THREADS": "1"}) as demo,
+            ServerProcess("--checkpoint", "demo") as demo,
             ServerProcess(command=modelled.command("h100")) as h100,
         ):
             rollout = in_lerobot.rollout_of_the_demo(

@@ -68,12 +68,12 @@ def _parse() -> argparse.Namespace:
 
 @contextlib.contextmanager
 def _server() -> Iterator[str]:
-    """A real server process on loopback. It gets one core, and the robots the other."""
+    """A real server process on loopback."""
     progress(f"starting pi0-serve {_SERVER_FLAGS}")
     environment = {name: v for name, v in os.environ.items() if not name.upper().startswith("PI0_")}
     process = subprocess.Popen(
         [sys.executable, "-m", "pi0_server", *_SERVER_FLAGS.split()],
-        env=environment | {"OMP_NUM_THREADS": "1"},
+        env=environment,
         cwd=Path(__file__).parent,  # where no folder is named demo
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -9,7 +9,6 @@ from pi0_model.engine.cuda_graphs import CaptureError
 from pi0_model.errors import SetupError
 from pi0_model.network.sizes import ModelSizes
 
-# Below this width a CPU gains nothing from bfloat16, so it keeps float32's accuracy.
 _WIDE = 512
 
 _ROOT = Path("/")
@@ -41,8 +40,13 @@ def choose_dtype(name: str, device: torch.device, sizes: ModelSizes) -> torch.dt
     if device.type == "cuda":
         faster = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        faster = sizes.language.width >= _WIDE and torch.cpu._is_avx512_bf16_supported()
+        faster = not is_small(sizes) and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if faster else torch.float32
+
+
+def is_small(sizes: ModelSizes) -> bool:
+    """If so, a CPU spends its time between the products: neither bfloat16 nor more cores help."""
+    return sizes.language.width < _WIDE
 
 
 def check_device(device: torch.device) -> None:

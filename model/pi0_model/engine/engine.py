@@ -11,9 +11,10 @@ from pi0_model.backends.backend import STAGES, Stage, Target
 from pi0_model.checkpoint.store import TensorStore
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.clocks import clock_for
+from pi0_model.engine.cores import on_one_core
 from pi0_model.engine.costs import CostTable
 from pi0_model.engine.cuda_graphs import Work, capture
-from pi0_model.engine.device import check_device
+from pi0_model.engine.device import check_device, is_small
 from pi0_model.engine.interface import Result, StageTimes
 from pi0_model.engine.plan import Plan
 from pi0_model.engine.slices import pause, seconds_waited, uninterrupted
@@ -43,6 +44,8 @@ class Engine:
         self._rehearsed: set[Hashable] = set()
         self._shares_buffers = False
         self._compiler_stance: Callable[[], AbstractContextManager[object]] = nullcontext
+        # Each of a small model's many operations would wait for any core that has other work.
+        self._cores = on_one_core if is_small(target.sizes) and not target.on_gpu else nullcontext
         workspace.encode_black_slots(self._ops["vision", 1])
 
     @property
@@ -125,7 +128,7 @@ class Engine:
         vision, prefix, denoise = (self._work(stage, bucket, padded.batch) for stage in STAGES)
         # A start-up check may let other engines run in mid-batch, but not over shared buffers.
         as_a_whole = uninterrupted(padded.batch) if self._shares_buffers else nullcontext()
-        with as_a_whole, self._compiler_stance():
+        with as_a_whole, self._cores(), self._compiler_stance():
             waited_before = seconds_waited()
             self._clock.mark(0)
             self.workspace.load_images(items, bucket)

@@ -1,10 +1,8 @@
 """A checkpoint as a source of weights: each parameter is read, hashed, and handed on or dropped."""
 
-import ctypes
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -13,6 +11,7 @@ from pi0_model.backends.backend import Target
 from pi0_model.checkpoint.load import Checkpoint
 from pi0_model.checkpoint.store import content_of
 from pi0_model.checkpoint.weights import model_bytes, read_parameters
+from pi0_model.engine.cores import on_one_core
 from pi0_model.engine.memory import require_memory, trim_heap
 from pi0_model.engine.slices import end_slice, is_sliced, pause
 from pi0_model.engine.weights import Source, Take
@@ -21,7 +20,6 @@ log = logging.getLogger(__name__)
 
 _SPARE_SHARE = 0.1  # of the weights' size stays free, for a batch's activations and for the check
 _PIECES_PER_LOOK = 8  # at the free memory; a piece has up to 4 MiB
-_set_own_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", lambda _: None)
 
 
 class CheckpointReader:
@@ -47,7 +45,7 @@ class CheckpointReader:
 
         started, checkpoint, target = time.monotonic(), self._checkpoint, self._target
         self._require_spare_memory()
-        with _on_one_core() if is_sliced() else nullcontext():
+        with on_one_core() if is_sliced() else nullcontext():
             digest = read_parameters(
                 checkpoint.sizes, checkpoint.tensors, torch.device("cpu"), target.dtype,
                 hash_and_take, self._before_piece, in_parallel=not is_sliced(),
@@ -71,14 +69,3 @@ class CheckpointReader:
 
     def _require_spare_memory(self) -> None:
         require_memory(int(_SPARE_SHARE * self._bytes))
-
-
-@contextmanager
-def _on_one_core() -> Iterator[None]:
-    """For this thread alone. `torch.set_num_threads` would reach others too."""
-    before = torch.get_num_threads()
-    _set_own_threads(1)
-    try:
-        yield
-    finally:
-        _set_own_threads(before)

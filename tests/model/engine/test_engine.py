@@ -1,6 +1,7 @@
 """Padding and batch-mates change nothing."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from pi0_model.backends import onednn
 from pi0_model.checkpoint.load import open_checkpoint
-from pi0_model.engine import startup
+from pi0_model.engine import device, startup
 from pi0_model.engine.buckets import Bucket, Buckets
 from pi0_model.engine.costs import CostTable
 from pi0_model.engine.made_up import made_up_input
@@ -124,3 +125,17 @@ def test_requests_are_padded_to_a_near_bucket():
     assert (buckets.batches, buckets.texts[-1]) == ((1, 2, 4, 6), 200)
     items = [made_up_input(recipe, model.sizes, *shape) for shape in ((1, 65), (2, 9), (1, 64))]
     assert buckets.nearest(*Bucket.of(items)) == Bucket(batch=4, cameras=2, text=80)
+
+
+@pytest.mark.parametrize(("wide", "expected"), [(512, 1), (1, 2)], ids=["small", "large"])
+def test_only_a_large_model_takes_every_core(wide, expected, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    monkeypatch.setattr(device, "_WIDE", wide)
+    model, recipe = load("lerobot_pi0")
+    engine, threads = startup.start_engine(model, recipe), []
+    monkeypatch.setattr(
+        engine.workspace, "denoise", lambda *_: threads.append(torch.get_num_threads())
+    )
+    engine.run([made_up_input(recipe, model.sizes, 1, 5)])
+    assert (threads, torch.get_num_threads()) == ([expected], 2)
