@@ -15,12 +15,12 @@ from testkit import modelled, wire
 from testkit.policies_file import PoliciesFile, loaded, with_canary
 from testkit.server_process import COMMAND, ServerProcess
 from testkit.waiting import wait_until
-from testkit.working_robots import WorkingRobot, WorkingRobots, demo_fine_tune
+from testkit.working_robots import DemoRobot, WorkingRobot, WorkingRobots, demo_fine_tune
 
 HZ, UPDATES, EPISODE_SECONDS = 50, 50, 4
 
 
-def update_under_load(title: str, command: tuple[str, ...], robots_each: int) -> None:
+def update_under_load(title: str, command: tuple[str, ...], robots_each: int, kind: type) -> None:
     """Each update replaces one policy, whose robots then reset, and adds or removes another. The
     robots of a third policy work on throughout."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -31,7 +31,7 @@ def update_under_load(title: str, command: tuple[str, ...], robots_each: int) ->
             ServerProcess("--policies", file.path, "--device", "cpu", command=command) as server,
             WorkingRobots(server.address, HZ) as fleet,
         ):
-            folding, _ = fleet.add("fold", robots_each), fleet.add("steady", robots_each)
+            folding, _ = (fleet.add(name, robots_each, kind) for name in ("fold", "steady"))
             fleet.work_until(fleet.all_have_chunks)
             seconds, resident_mib = [], []
             for number in range(UPDATES):
@@ -60,6 +60,9 @@ def update_under_load(title: str, command: tuple[str, ...], robots_each: int) ->
         "their checkpoint\n    the server's MiB after every tenth update: "
         + ", ".join(f"{mib:.0f}" for mib in resident_mib[9::10])
     )
+    if kind is DemoRobot:
+        successes = [success for robot in fleet.robots for success in robot.successes]
+        print(f"    {sum(successes)} of {len(successes)} episodes succeeded")
 
 
 def _has_updated(server: ServerProcess, before: set, wanted: dict) -> bool:
@@ -140,8 +143,10 @@ def canary(robots: int = 200) -> None:
 if __name__ == "__main__":
     logging.getLogger("pi0_client").setLevel(logging.ERROR)
     parts = {
-        "modelled": partial(update_under_load, "modelled", modelled.command("h100", still=True), 6),
-        "demo": partial(update_under_load, "demo", COMMAND, 2),
+        "modelled": partial(
+            update_under_load, "modelled", modelled.command("h100", still=True), 6, WorkingRobot
+        ),
+        "demo": partial(update_under_load, "demo", COMMAND, 2, DemoRobot),
         "full": update_when_full,
         "canary": canary,
     }

@@ -1,6 +1,7 @@
 """Controllers that work through episodes in real time, while their server is updated."""
 
 import contextlib
+import itertools
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from pi0_client import Controller
 from pi0_client.commands.load import _Arm, made_up_frame
+from pi0_demo.simulated_robot import SimulatedRobot
 from pi0_model.checkpoint.sources.locate import DEMO, SAVED_WEIGHTS
 from testkit.waiting import wait_until
 
@@ -56,15 +58,38 @@ class WorkingRobot:
         self.latencies.append(seconds)
 
 
+class DemoRobot(WorkingRobot):
+    """It does the demo's task. On made-up frames that policy jumps, and its chunks are dropped."""
+
+    _seeds = itertools.count()
+
+    def __init__(self, addresses, hz, **options):
+        super().__init__(addresses, hz, **options)
+        self.successes, self._robot = [], SimulatedRobot(next(self._seeds))
+
+    def tick(self):
+        robot = self._robot
+        action = self.controller.step(robot.frames(), robot.joints(), robot.task)
+        robot.hold() if action is None else robot.send(action)
+        robot.wait_for_tick()
+        if not robot.is_running():
+            self.successes.append(robot.has_succeeded())
+            super().reset()
+            self._robot = SimulatedRobot(next(self._seeds))
+
+    def reset(self):
+        """It starts its next episode when it has ended this one."""
+
+
 class WorkingRobots(contextlib.ExitStack):
     def __init__(self, addresses, hz, **options):
         super().__init__()
         self._addresses, self._hz, self._options, self.robots = addresses, hz, options, []
 
-    def add(self, policy, count):
+    def add(self, policy, count, kind=WorkingRobot):
         numbers = range(len(self.robots), len(self.robots) + count)
         for number in numbers:
-            robot = WorkingRobot(
+            robot = kind(
                 self._addresses, self._hz, policy=policy, name=f"arm-{number}", **self._options
             )
             self.enter_context(robot.controller)
