@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _PAINTING_LEAD = 0.004  # how long before a batch should end the next one's pixels are laid out
 _NEXT_SLICE_SECONDS = 0.002  # how long a loader gets to offer its next slice
+_NEVER_IDLE_SECONDS = 0.5  # with requests waiting for this long, slices stop hoping for idle time
 
 
 class Superseded(Exception):
@@ -66,8 +67,9 @@ class Dispatcher:
         self._painting: asyncio.TimerHandle | None = None
         self._next_try: asyncio.TimerHandle | None = None
 
-        # After a batch, slices may go ahead of waiting requests for as long as it took.
-        self._slices_first_until = -math.inf
+        # Slices wait for idle time, since a later chunk is a worse one even if it is on time. If
+        # there is none, they may go ahead of waiting requests for as long as the last batch took.
+        self._busy_since, self._slices_first_until = math.inf, -math.inf
         self._slice_offered = threading.Event()
 
         self._queue_lock = threading.Lock()  # for the rest
@@ -172,6 +174,7 @@ class Dispatcher:
         on_loop, scheduler = self._loop.call_soon_threadsafe, self._scheduler
         with self._queue_lock:
             now = time.monotonic()
+            self._busy_since = min(self._busy_since, now) if len(scheduler) else math.inf
             slices, work = self._slices, _Batch()
             slice_may_run = slices and slices[0].fits(scheduler.slack_seconds(now))
             if not (slice_may_run and now < self._slices_first_until):
@@ -205,7 +208,8 @@ class Dispatcher:
             log.exception("the engine failed on a batch of %d", len(batch))
         on_loop(self._deliver, batch, started, result)
         ended = time.monotonic()
-        self._slices_first_until = ended + max(ended - started, _NEXT_SLICE_SECONDS)
+        if ended - self._busy_since > _NEVER_IDLE_SECONDS:
+            self._slices_first_until = ended + max(ended - started, _NEXT_SLICE_SECONDS)
         if result is None:
             engine.check_device()
 
