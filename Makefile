@@ -5,19 +5,27 @@ FLOOR_PYTHON ?= PYENV_VERSION=3.10 python3.10
 BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kernels test-lerobot test-ros lint benchmark stubs check-stubs check-floor check-image pins
+.PHONY: demo environments test test-slow test-kernels test-lerobot test-ros lint benchmark stubs check-stubs check-floor check-image pins
 
 demo: .venv/server-installed
 	$(BIN)/pi0-demo
 
+environments: .venv/dev-installed .venv-lerobot/installed .venv-floor/installed .venv-ros/installed
+
 test: .venv/dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: .venv/dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow
 
 # Compiles every candidate kernel for each kind of GPU, with the newest Triton and torch 2.11's.
 test-kernels: .venv/dev-installed build/oldest-triton/installed
 	PYTHONPATH=build/oldest-triton $(BIN)/pytest -m oldest_triton tests/model/backends/triton & \
-		$(BIN)/pytest -m kernels tests/model/backends/triton; newest=$$?; wait $$! && exit $$newest
+		$(BIN)/pytest --numprocesses 2 -m kernels tests/model/backends/triton; \
+		newest=$$?; wait $$! && exit $$newest
 
 # Trains with LeRobot's own code, serves the result, and runs LeRobot's commands on the plug-in.
 # gym-aloha needs EGL: Debian's libegl1 and libegl-mesa0. `make test` skips these.

@@ -50,6 +50,7 @@ def float32_sums(monkeypatch):
     monkeypatch.setitem(BACKENDS, "sums", Float32Sums())
 
 
+@pytest.mark.slow
 def test_the_demo_passes_for_each_of_200_seeds_in_every_precision(policies):
     model, recipe = policies["demo"]
     precisions = ["bfloat16", "fp8", "int8"] if HAS_INT8 else ["bfloat16", "fp8"]

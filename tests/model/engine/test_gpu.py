@@ -59,6 +59,7 @@ def rehearse(tmp_path, *arguments, absent=A_GPU_MACHINE_MAY_LACK):
     return result.returncode, result.stdout
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_the_benchmark(tmp_path):
     parts = ("checks", "profile", "fast", "exact", "server", "policies", "references")
     status, printed = rehearse(tmp_path, *parts)

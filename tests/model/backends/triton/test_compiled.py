@@ -1,6 +1,6 @@
 """What every candidate compiles to, for GPUs that are not here.
 
-`make test` covers Hopper at batch 1. `make test-kernels` covers the rest, on two Tritons.
+`make test-kernels` runs these, on two Tritons.
 """
 
 import json
@@ -29,7 +29,6 @@ NEWEST, OLDEST = pytest.mark.kernels, pytest.mark.oldest_triton
 @pytest.mark.parametrize(
     ("capability", "batches"),
     [
-        (90, (1,)),
         pytest.param(80, (1,), marks=OLDEST),
         pytest.param(89, EVERY_BATCH, marks=NEWEST),
         pytest.param(90, EVERY_BATCH, marks=[NEWEST, OLDEST]),
