@@ -25,7 +25,8 @@ _LIMITS = {
     "episodes": (1, 10_000),
     "seed": (0, FIRST_TRAINING_SEED // 10_000 - 1),
 }
-_SERVER_FLAGS = "--checkpoint demo --device cpu --port 0 --metrics-port 0"
+# A model this small takes only twice as long for eight robots as for one.
+_SERVER_FLAGS = "--checkpoint demo --device cpu --max-batch 8 --port 0 --metrics-port 0"
 
 progress = partial(print, file=sys.stderr, flush=True)
 
