@@ -5,7 +5,7 @@ FLOOR_PYTHON ?= PYENV_VERSION=3.10 python3.10
 BIN := .venv/bin
 FLOOR := .venv-floor/bin
 STUBS ?= proto
-# The tests start hundreds of processes, and each would compile the source again.
+# The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo environments test test-slow test-kernels test-lerobot test-ros lint benchmark stubs check-stubs check-floor check-image pins
